@@ -1,0 +1,94 @@
+"""The pool's pages: who holds them, which are cached, and which go first.
+
+The cache is a radix tree with one page on each edge. A page's hash covers its whole path, so a
+node is found by its hash alone. Whoever holds a page holds its ancestors, and lets go from the
+leaf up; so the least recently used page is a leaf.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    blocks: tuple[int, ...]  # one for each layer group
+    holders: int = 1
+    # Known once the page is full of confirmed tokens.
+    hash: bytes | None = None
+
+
+class RadixCache:
+    def __init__(self, capacity: int, groups: int) -> None:
+        self.capacity = capacity
+        self.on_change: Callable[[bytes, bool], None] = lambda page_hash, cached: None
+        self.cached: dict[bytes, Page] = {}
+        self._groups = groups
+        # Blocks that were used before come first, so that the pool touches as little as it can.
+        self._free_blocks = list(reversed(range(capacity * groups)))
+        self._evictable: OrderedDict[bytes, Page] = OrderedDict()
+
+    @property
+    def free(self) -> int:
+        return len(self._free_blocks) // self._groups
+
+    @property
+    def evictable(self) -> int:
+        return len(self._evictable)
+
+    @property
+    def available(self) -> int:
+        return self.free + self.evictable
+
+    def match(self, hashes: Iterable[bytes]) -> list[Page]:
+        """The longest cached prefix. It may be evicted unless it is then held."""
+        return [self.cached[key] for key in takewhile(self.cached.__contains__, hashes)]
+
+    def allocate(self, count: int) -> list[Page]:
+        assert count <= self.available
+        while self.free < count:
+            self._evict()
+        take = self._free_blocks.pop
+        return [Page(tuple(take() for _ in range(self._groups))) for _ in range(count)]
+
+    def publish(self, page: Page, page_hash: bytes) -> None:
+        """If two requests have computed the same page, the first one's is cached."""
+        page.hash = page_hash
+        if self.cached.setdefault(page_hash, page) is page:
+            self.on_change(page_hash, True)
+
+    def hold(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            if page.holders == 0:
+                assert page.hash is not None
+                del self._evictable[page.hash]
+            page.holders += 1
+
+    def release(self, path: Sequence[Page]) -> None:
+        for page in reversed(path):
+            assert page.holders > 0
+            page.holders -= 1
+            if page.holders:
+                continue
+            if page.hash is None:
+                self._free_blocks += page.blocks
+                continue
+            if page.hash not in self.cached:  # It was a twin, and the first has been evicted.
+                self.publish(page, page.hash)
+            cached = self.cached[page.hash]
+            if cached is not page:
+                self._free_blocks += page.blocks
+            if cached.holders == 0:
+                self._evictable[page.hash] = cached
+                self._evictable.move_to_end(page.hash)
+
+    def flush(self) -> None:
+        while self._evictable:
+            self._evict()
+
+    def _evict(self) -> None:
+        page_hash, page = self._evictable.popitem(last=False)
+        del self.cached[page_hash]
+        self._free_blocks += page.blocks
+        self.on_change(page_hash, False)

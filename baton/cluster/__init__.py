@@ -1,0 +1,1 @@
+"""How services find, reach and watch each other."""

@@ -1,0 +1,84 @@
+"""A router's in-memory copy of what Redis holds, so that no request waits on Redis."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from baton.cluster import store
+
+SURVEY_SECONDS = 1.0
+
+
+@dataclass
+class Entry:
+    address: str
+    version: int
+    pages: set[bytes]
+
+
+class Mirror:
+    def __init__(self, redis_url: str, on_address: Callable[[str], None]) -> None:
+        self.members: dict[str, Entry] = {}
+        self.outages = store.OutageLog()
+        self._redis = store.connect(redis_url)
+        self._on_address = on_address
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._follow()
+            except store.OUTAGE as error:
+                self.outages.down(error)
+                await asyncio.sleep(SURVEY_SECONDS / 2)
+
+    async def _follow(self) -> None:
+        async with self._redis.pubsub(ignore_subscribe_messages=True) as updates:
+            await updates.subscribe(store.UPDATES)
+            while True:
+                await self._survey()
+                self.outages.up()
+                until = time.monotonic() + SURVEY_SECONDS
+                while (left := until - time.monotonic()) > 0:
+                    if message := await updates.get_message(timeout=left):
+                        await self._apply(msgspec.msgpack.decode(message["data"], type=store.Update))
+
+    async def _apply(self, update: store.Update) -> None:
+        entry = self.members.get(update.member_id)
+        if entry is None or update.version > entry.version + 1:
+            await self._load(update.member_id)
+        elif update.version == entry.version + 1:
+            entry.version = update.version
+            entry.pages.update(update.added)
+            entry.pages.difference_update(update.removed)
+
+    async def _survey(self) -> None:
+        """Finds who has come or expired, and whose updates were missed."""
+        listed: Any = await self._redis.smembers(store.MEMBERS)
+        ids = [member_id.decode() for member_id in listed]
+        records: Any = await self._redis.mget(map(store.member_key, ids)) if ids else []
+        for member_id in self.members.keys() - ids:
+            del self.members[member_id]
+        for member_id, record in zip(ids, records, strict=True):
+            entry = self.members.get(member_id)
+            if record is None:
+                self.members.pop(member_id, None)
+                await self._redis.srem(store.MEMBERS, member_id)
+            elif entry is None or entry.version < read_record(record).version:
+                await self._load(member_id)
+
+    async def _load(self, member_id: str) -> None:
+        batch = self._redis.pipeline()
+        batch.get(store.member_key(member_id)).smembers(store.pages_key(member_id))
+        stored, pages = await batch.execute()
+        if stored is not None:
+            record = read_record(stored)
+            self.members[member_id] = Entry(record.address, record.version, set(pages))
+            self._on_address(record.address)
+
+
+def read_record(stored: bytes) -> store.Record:
+    return msgspec.msgpack.decode(stored, type=store.Record)

@@ -1,0 +1,72 @@
+"""What Baton keeps in Redis. All of it expires, and is written again after an outage."""
+
+import logging
+
+import msgspec
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from baton.config.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+# The format's version is part of every name.
+MEMBERS = "baton:1:members"  # a set of ids
+UPDATES = "baton:1:updates"  # a channel of Update
+
+EXPIRY_SECONDS = 15
+OUTAGE = (RedisError, OSError)
+
+
+def member_key(member_id: str) -> str:
+    """Holds a Record."""
+    return f"baton:1:member:{member_id}"
+
+
+def pages_key(member_id: str) -> str:
+    """Holds the set of page hashes in the member's cache."""
+    return f"baton:1:pages:{member_id}"
+
+
+class Record(msgspec.Struct, frozen=True):
+    address: str
+    # Counts the member's updates, so that a reader sees when it has missed one.
+    version: int
+
+
+class Update(msgspec.Struct, frozen=True):
+    member_id: str
+    version: int
+    added: list[bytes]
+    removed: list[bytes]
+
+
+def connect(url: str) -> Redis:
+    try:
+        client: Redis = Redis.from_url(
+            url, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)
+        )
+    except ValueError as error:
+        raise StartupError(f"--redis-url: {error}") from None
+    return client
+
+
+class OutageLog:
+    """Counts outages, and logs the start and the end of each."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._down = False
+
+    def down(self, error: Exception) -> None:
+        if not self._down:
+            log.warning("Redis is out of reach; serving goes on, and it will be retried: %s", error)
+            self.count += 1
+        self._down = True
+
+    def up(self) -> None:
+        if self._down:
+            log.info("Redis is back")
+        self._down = False

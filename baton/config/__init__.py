@@ -1,0 +1,1 @@
+"""Flags, logging and facts about the machine."""

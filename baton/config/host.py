@@ -1,0 +1,97 @@
+"""Facts about this machine, and every call that only Linux has."""
+
+import ctypes
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+
+from baton.config.errors import StartupError
+
+GB = 1e9
+PR_SET_PDEATHSIG = 1
+
+# For each cgroup version: the mount, the controller's name in /proc, and its files.
+CGROUPS = (
+    ("sys/fs/cgroup", "", "memory.max", "memory.current"),
+    ("sys/fs/cgroup/memory", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+)
+
+
+def usable_cores() -> int:
+    if sys.platform != "linux":
+        return psutil.cpu_count(logical=False) or 1
+    # A core's second hardware thread adds nothing to kernels that fill its vector units.
+    threads_per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
+    return max(1, len(os.sched_getaffinity(0)) // threads_per_core)
+
+
+def cgroup_headrooms(root: Path) -> list[int]:
+    """The bytes left under each limit that is set on this process's cgroup or above it."""
+    listing = root / "proc/self/cgroup"
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    paths = dict(line.split(":", 2)[1:] for line in lines)
+    headrooms = []
+    for mount, controller, limit_file, usage_file in CGROUPS:
+        own = Path(paths.get(controller, "/").lstrip("/"))
+        for folder in (root / mount / level for level in (own, *own.parents)):
+            limit = folder / limit_file
+            if limit.exists() and limit.read_text().strip() != "max":
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                files = sum(int(stats.get(key, 0)) for key in ("active_file", "inactive_file"))
+                used = int((folder / usage_file).read_text()) - files
+                headrooms.append(int(limit.read_text()) - used)
+    return headrooms
+
+
+def available_memory() -> int:
+    return min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends, even if it is frozen."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def process_space() -> str:
+    """Equal for processes that see each other's pids; empty where that cannot be told."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""
+
+
+def has_nvidia_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {reason}; choose another {flag}"
+        ) from None

@@ -1,0 +1,203 @@
+"""Every flag, declared once. The parser, --help, docs/flags.md and /server_info come from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+Role = Literal["router", "tokenizer", "prefill", "decode"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+DEFAULT_PORTS: dict[Role, int] = {
+    "router": 30000,
+    "tokenizer": 30010,
+    "prefill": 30020,
+    "decode": 30030,
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    wants: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Rule("above 0", lambda n: 0 < n < 2**31)
+NOT_NEGATIVE = Rule("0 or more", lambda n: 0 <= n < 2**31)
+PORT = Rule("from 1 to 65535", lambda n: 0 < n < 65536)
+ANY_PORT = Rule("from 0 to 65535", lambda n: 0 <= n < 65536)
+NOT_EMPTY = Rule("given a value", bool)
+
+
+def flag(
+    default: Any, meaning: str, rule: Rule | None = None, *, alias: str = "", secret: bool = False
+) -> Any:
+    metadata = {"meaning": meaning, "rule": rule, "alias": alias, "secret": secret}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """Model"""
+
+    model_path: str | None = flag(None, "Hugging Face id or folder.", alias="--model")
+    revision: str | None = flag(None, "Branch, tag or commit on the hub.")
+    download_dir: str | None = flag(None, "Where downloads go, if not to the hub's cache.")
+    load_format: Literal["auto", "safetensors", "dummy"] = flag(
+        "auto", "`dummy` makes random weights."
+    )
+    dtype: Literal["auto", "bfloat16", "float32", "float", "float16", "half"] = flag(
+        "auto",
+        "Of weights and KV. `auto` is bfloat16 for a 16-bit checkpoint, else float32. "
+        "A CPU refuses float16.",
+    )
+    context_length: int | None = flag(None, "Overrides the model's own.", POSITIVE)
+    json_model_override_args: dict[str, Any] | None = flag(None, "Merged over config.json.")
+    weight_cache_dir: str | None = flag(
+        None, "Where packed weights are kept, if not in `$XDG_CACHE_HOME/baton` or `~/.cache/baton`."
+    )
+    weight_cache_gb: float = flag(
+        64.0, "Cap on packed weights. At 0 each worker packs its own in memory.", NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True)
+class TokenizerFlags:
+    """Tokenizer"""
+
+    tokenizer_path: str | None = flag(None, "Id or folder of the tokenizer, if not the model's.")
+    tokenizer_mode: Literal["auto", "slow"] = flag(
+        "auto", "`slow` needs a model for which transformers still has a slow tokenizer."
+    )
+    skip_tokenizer_init: bool = flag(False, "No tokenizer: token ids in and out.")
+    trust_remote_code: bool = flag(False, "Run tokenizer code that comes with the model.")
+    chat_template: str | None = flag(
+        None, "A Jinja file, or a built-in name: `chatml`, `llama-3-instruct`."
+    )
+    hf_chat_template_name: str | None = flag(None, "One of the tokenizer's named templates.")
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """Workers"""
+
+    device: Literal["auto", "cpu"] = flag("auto", "This version computes on the CPU only.")
+    kernel_backend: Literal["auto", "native", "triton", "reference"] = flag(
+        "auto", "`auto` is `native` if it was built. `triton` is refused in this version."
+    )
+    cpu_variant: Literal["auto", "avx512bf16", "avx2", "portable"] = flag(
+        "auto", "The native kernels' instruction set; `auto` is the best that runs."
+    )
+    threads: int | None = flag(None, "For each worker; by default one for each core.", POSITIVE)
+    page_size: int = flag(16, "Tokens in a KV page.", POSITIVE)
+    max_running_requests: int = flag(256, "For each worker; the rest wait.", POSITIVE)
+    max_total_tokens: int | None = flag(None, "Cap on each worker's KV pool.", POSITIVE)
+    chunked_prefill_size: int = flag(
+        512,
+        "Tokens in one step; -1 never splits a prompt.",
+        Rule("above 0, or -1", lambda n: n > 0 or n == -1),
+    )
+    max_prefill_tokens: int = flag(16384, "Cap on a step, also when prompts are whole.", POSITIVE)
+    disable_radix_cache: bool = flag(False, "Reuse no prefix.")
+    memory_gb: float | None = flag(
+        None, "Memory to count on; by default what is available, within the cgroup.", POSITIVE
+    )
+    local_workers: int = flag(
+        1, "Workers that share that memory. `baton serve` sets it.", POSITIVE
+    )
+    kv_transport: Literal["auto", "nixl", "grpc"] = flag(
+        "auto", "`auto` is NIXL where it is installed."
+    )
+    fill_timeout: float = flag(
+        30.0, "Seconds without progress after which a worker computes the pages itself.", POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class GatewayFlags:
+    """Router"""
+
+    grpc_port: int | None = flag(None, "Of the public gRPC API; by default --port + 1.", PORT)
+    fastapi_root_path: str = flag("", "A URL prefix under which the routes also answer.")
+    api_key: str | None = flag(None, "Bearer token for ordinary routes.", NOT_EMPTY, secret=True)
+    admin_api_key: str | None = flag(
+        None, "Bearer token for control routes, in place of --api-key.", NOT_EMPTY, secret=True
+    )
+    served_model_name: str | None = flag(None, "The name that clients and metrics see.")
+    weight_version: str = flag("default", "A label that answers carry.")
+    sampling_defaults: Literal["model", "openai"] = flag(
+        "model", "Whether chats take defaults from generation_config.json."
+    )
+    preferred_sampling_params: dict[str, Any] | None = flag(
+        None, "Defaults for the sampling parameters that a request leaves out."
+    )
+    random_seed: int | None = flag(None, "Makes the seeds of unseeded requests repeat.")
+    allow_auto_truncate: bool = flag(False, "Shorten a request that does not fit the context.")
+    stream_interval: int = flag(1, "Tokens gathered into one streamed event.", POSITIVE)
+    incremental_streaming_output: bool = flag(False, "/generate streams deltas.")
+    handoff: Literal["auto", "always", "never"] = flag(
+        "auto", "When a prompt's pages are computed by a prefill worker."
+    )
+    handoff_min_tokens: int = flag(
+        256, "Under `auto`, decode extends a prefix that it holds by fewer tokens itself.", POSITIVE
+    )
+    skip_server_warmup: bool = flag(False, "Be ready without a trial request.")
+    wait_for_services: int = flag(
+        0, "Be ready only once this many have joined. `baton serve` sets it.", NOT_NEGATIVE
+    )
+    drain_timeout: float = flag(30.0, "Seconds that requests get after SIGTERM.", NOT_NEGATIVE)
+    enable_metrics: bool = flag(True, "Always on.")
+    enable_cache_report: bool = flag(True, "Always on.")
+    log_level_http: LogLevel | None = flag(None, "Of the access log; by default --log-level.")
+    log_requests: bool = flag(False, "Log each request and its result.")
+    log_requests_level: int = flag(
+        2,
+        "0 counts, 1 also parameters, 2 also the ends of each text, 3 everything.",
+        Rule("from 0 to 3", lambda n: 0 <= n <= 3),
+    )
+    log_requests_format: Literal["text", "json"] = flag("text", "Of request logs.")
+    log_requests_target: tuple[str, ...] = flag(("stdout",), "`stdout`, or folders.")
+
+
+@dataclass(frozen=True)
+class ClusterFlags:
+    """Addresses and logs"""
+
+    host: str = flag("127.0.0.1", "The address to listen on.", NOT_EMPTY)
+    port: int | None = flag(
+        None,
+        "By default 30000; 30010, 30020 and 30030 for a lone tokenizer, prefill and decode, "
+        "which take any free port for 0.",
+        ANY_PORT,
+    )
+    socket: str | None = flag(None, "A Unix socket for a lone service, in place of a port.")
+    advertise_host: str | None = flag(None, "The name under which other machines reach this one.")
+    redis_url: str | None = flag(None, "The Redis at which services meet.", secret=True)
+    worker_urls: tuple[str, ...] = flag(
+        (), "`host:port` of each tokenizer and worker, for a router without Redis."
+    )
+    log_level: LogLevel = flag("info", "Of all services.")
+
+
+@dataclass(frozen=True)
+class LauncherFlags:
+    """Topology of `baton serve`"""
+
+    prefill_workers: int = flag(1, "With none, decode computes prompts itself.", NOT_NEGATIVE)
+    decode_workers: int = flag(1, "Each has its own KV pool.", POSITIVE)
+
+
+GROUPS = (ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags)
+
+
+@dataclass(frozen=True)
+class Settings(ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags):
+    def port_for(self, role: Role) -> int:
+        return DEFAULT_PORTS[role] if self.port is None else self.port
+
+    @property
+    def public_grpc_port(self) -> int:
+        return self.grpc_port or self.port_for("router") + 1
+
+    def redacted(self) -> dict[str, Any]:
+        values = {f: getattr(self, f.name) for f in fields(self)}
+        return {f.name: "***" if v and f.metadata["secret"] else v for f, v in values.items()}

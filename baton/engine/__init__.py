@@ -1,0 +1,1 @@
+"""The one engine that both kinds of worker run."""

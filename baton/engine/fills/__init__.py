@@ -1,0 +1,1 @@
+"""Both ends of a fill. protos/prefill.proto describes the exchange."""

@@ -1,0 +1,134 @@
+"""Asks a peer for a job's missing pages. Whatever goes wrong, the job computes the rest itself."""
+
+import asyncio
+import logging
+import secrets
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import grpc
+import psutil
+
+from baton.cache.radix import Page
+from baton.cluster.rpc import BROKEN, describe_failure, open_channel
+from baton.engine.fills.end import FillEnd, blocks_of
+from baton.engine.job import Job
+from baton.protos import prefill_pb2 as pb
+from baton.protos.prefill_pb2_grpc import FillStub
+
+log = logging.getLogger(__name__)
+
+FENCE_SECONDS = 1.0
+REASONS = {
+    grpc.StatusCode.FAILED_PRECONDITION: "mismatch",
+    grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
+}
+
+
+@dataclass
+class Incoming:
+    job: Job
+    stub: Any
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    sender: pb.Peer | None = None
+    # Pages that the sender has been told of, and has not finished.
+    revealed: list[Page] = field(default_factory=list)
+
+
+class FillReceiver:
+    def __init__(self, end: FillEnd) -> None:
+        self._end = end
+        self._scheduler, self._paging = end.engine.scheduler, end.engine.scheduler.paging
+        self._stub = lru_cache(1024)(lambda address: FillStub(open_channel(address)))
+        self._quarantines: set[asyncio.Task[None]] = set()
+
+    async def fetch(self, job: Job) -> None:
+        assert job.request.source
+        address = job.request.source.address
+        fill = Incoming(job, self._stub(address))
+        call = fill.stub.Fill()
+        try:
+            await self._receive(fill, call)
+        except (*BROKEN, TimeoutError, ValueError) as error:
+            reason = "timeout" if isinstance(error, TimeoutError) else "broken"
+            if isinstance(error, grpc.aio.AioRpcError):
+                reason = REASONS.get(error.code(), reason)
+            self._end.metrics.fill_failed(reason, accepted=fill.sender is not None)
+            details = describe_failure(error)
+            log.warning("computing pages here, as %s sent none (%s): %s", address, reason, details)
+        finally:
+            call.cancel()
+            if fill.revealed:
+                self._paging.quarantined += len(fill.revealed)
+                task = asyncio.create_task(self._quarantine(fill))
+                self._quarantines.add(task)
+                task.add_done_callback(self._quarantines.discard)
+            self._scheduler.end_fill(job, spoiled=bool(fill.revealed))
+
+    async def _receive(self, fill: Incoming, call: Any) -> None:
+        job, size = fill.job, self._paging.page_size
+        assert job.request.source and job.fill_until
+        opening = pb.OpenFill(
+            fill_id=fill.id,
+            receiver=self._end.identity,
+            token_ids=job.tokens[: job.fill_until * size],
+            cache_salt=job.request.cache_salt,
+            first_page=job.computed // size,
+            compute=job.request.source.cached_pages is None,
+        )
+        fill.sender = (await self._ask(call, "accept", open=opening)).sender
+        way = self._end.transport.way_to(fill.sender)
+        while (first := job.computed // size) < job.fill_until:
+            async with asyncio.timeout(self._end.timeout):
+                message = await call.read()
+            if message is grpc.aio.EOF and not opening.compute:
+                return
+            offer = expect(message, "offer")
+            if first + offer.pages > job.fill_until or offer.cached_pages > offer.pages:
+                raise ValueError("the sender offered pages that were not asked for")
+            if not offer.pages:
+                continue
+
+            pages = job.pages[first : first + offer.pages]
+            targets = blocks_of(pages)
+            if way == "nixl":
+                self._paging.lend(pages)
+                fill.revealed = pages
+            pushed = await self._ask(call, "pushed", targets=pb.Targets(blocks=targets))
+            self._end.transport.land(fill.sender, targets, pushed.payload)
+            self._paging.take_back(fill.revealed)
+            fill.revealed = []
+
+            self._paging.confirm(job, (first + offer.pages) * size)
+            unspent = len(job.request.prompt) - job.reuse.device_tokens
+            cached = min(job.reuse.peer_tokens + offer.cached_pages * size, unspent)
+            job.reuse = replace(job.reuse, peer_tokens=cached)
+            self._end.metrics.received_pages.labels(way).inc(offer.pages)
+            self._end.engine.wake()
+
+    async def _ask(self, call: Any, reply: str, **message: Any) -> Any:
+        async with asyncio.timeout(self._end.timeout):
+            await call.write(pb.ReceiverMessage(**message))
+            return expect(await call.read(), reply)
+
+    async def _quarantine(self, fill: Incoming) -> None:
+        """A timeout or a broken stream is not death: only an answer or a vanished pid will do."""
+        assert fill.sender
+        space = self._end.identity.process_space
+        neighbour = bool(space) and fill.sender.process_space == space
+        while not neighbour or psutil.pid_exists(fill.sender.pid):
+            try:
+                await fill.stub.Fence(pb.FenceRequest(fill_id=fill.id), timeout=FENCE_SECONDS)
+                break
+            except BROKEN:
+                await asyncio.sleep(FENCE_SECONDS / 4)
+        self._paging.quarantined -= len(fill.revealed)
+        self._paging.take_back(fill.revealed)
+        self._end.engine.wake()
+
+
+def expect(message: Any, kind: str) -> Any:
+    if message is grpc.aio.EOF or not message.HasField(kind):
+        raise ValueError(f"the sender did not send its {kind}")
+    return getattr(message, kind)

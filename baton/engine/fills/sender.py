@@ -1,0 +1,162 @@
+"""The Fill service: pushes pages to a peer chunk by chunk, while the engine computes the next."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from baton.cache.hashing import mismatch
+from baton.cache.radix import Page
+from baton.cluster.rpc import Context
+from baton.engine.fills.end import FillEnd, blocks_of
+from baton.engine.job import Job
+from baton.engine.request import Request, Source
+from baton.protos import prefill_pb2 as pb
+from baton.protos.prefill_pb2_grpc import FillServicer
+from baton.transfer.nixl import NixlError
+
+log = logging.getLogger(__name__)
+
+CHUNK_BYTES = 64 << 20
+
+
+@dataclass
+class Outgoing:
+    opening: pb.OpenFill
+    context: Context
+    # The first page not yet pushed.
+    page: int
+    fenced: bool = False
+    write: asyncio.Task[bytes] | None = None
+    size: int = 0
+    seconds: float = 0.0
+
+
+class FillSender(FillServicer):
+    def __init__(self, end: FillEnd) -> None:
+        self._end, self._engine = end, end.engine
+        self._scheduler, self._paging = end.engine.scheduler, end.engine.scheduler.paging
+        # Until they can write no more.
+        self._fills: dict[str, Outgoing] = {}
+        end.metrics.serving.set_function(lambda: len(self._fills))
+
+    async def Fill(self, requests: AsyncIterator[pb.ReceiverMessage], context: Context) -> None:  # type: ignore[override]
+        opening = (await self._read(context)).open
+        if reason := mismatch(opening.receiver.page_format, self._end.identity.page_format):
+            refusal = f"{self._end.identity.id} refuses {opening.receiver.id}, whose {reason}"
+            log.error("%s", refusal)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+
+        fill = self._fills[opening.fill_id] = Outgoing(opening, context, opening.first_page)
+        try:
+            await (self._send_computed(fill) if opening.compute else self._send_cached(fill))
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except NixlError as error:
+            await context.abort(grpc.StatusCode.ABORTED, f"NIXL failed: {error}")
+        finally:
+            if fill.size:
+                self._end.metrics.fill_sent(fill.size, fill.seconds)
+            if fill.write:
+                fill.write.add_done_callback(lambda _: self._fills.pop(opening.fill_id, None))
+            else:
+                self._fills.pop(opening.fill_id, None)
+
+    async def Fence(self, request: pb.FenceRequest, context: Context) -> pb.FenceResponse:
+        if fill := self._fills.get(request.fill_id):
+            fill.fenced = True
+            if fill.write:
+                await asyncio.wait([fill.write])
+        return pb.FenceResponse()
+
+    async def _send_cached(self, fill: Outgoing) -> None:
+        hashes = self._paging.hashes([], fill.opening.token_ids, fill.opening.cache_salt)
+        pages = self._paging.cache.match(hashes)
+        self._paging.lend(pages)
+        try:
+            await self._say(fill, accept=pb.Accept(sender=self._end.identity))
+            while fill.page < len(pages):
+                await self._push(fill, pages, cached=len(pages))
+        finally:
+            self._paging.take_back(pages)
+            self._engine.wake()
+
+    async def _send_computed(self, fill: Outgoing) -> None:
+        opening, size = fill.opening, self._paging.page_size
+        # What the receiver already holds is quicker to fetch from it than to compute again.
+        history = Source(opening.receiver.address, cached_pages=opening.first_page)
+        request = Request(
+            list(opening.token_ids), 0, cache_salt=opening.cache_salt, source=history, for_peer=True
+        )
+        if not self._has_room(request):
+            await fill.context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too few free pages")
+        job = self._engine.submit(request)
+        try:
+            await self._say(fill, accept=pb.Accept(sender=self._end.identity))
+            said, progress = time.monotonic(), self._progress(job)
+            while fill.page < len(opening.token_ids) // size:
+                if fill.page < job.computed // size:
+                    ready = job.pages[: job.computed // size]
+                    await self._push(fill, ready, cached=job.reuse.device_tokens // size)
+                elif progress != self._progress(job) and time.monotonic() > said + 0.1:
+                    said, progress = time.monotonic(), self._progress(job)
+                    await self._say(fill, offer=pb.Offer())
+                else:
+                    await self._engine.turn()
+        finally:
+            self._engine.abort(job)
+
+    def _progress(self, job: Job) -> tuple[int, int]:
+        """Steps for other jobs count, since they move this one up the queue."""
+        return self._scheduler.counts.steps, job.computed
+
+    def _has_room(self, request: Request) -> bool:
+        """Whether the pool can take it after those that wait, if no job lets go of a page."""
+        jobs = [*self._scheduler.waiting, Job(request, 0, None)]
+        return sum(self._paging.claim(job).cost for job in jobs) <= self._paging.cache.available
+
+    async def _push(self, fill: Outgoing, ready: Sequence[Page], cached: int) -> None:
+        """Pushes the next chunk of `ready`, whose first `cached` pages were not computed for it."""
+        transport, receiver = self._end.transport, fill.opening.receiver
+        page_bytes = len(ready[0].blocks) * transport.block_bytes
+        most = min(self._scheduler.limits.step_tokens // self._paging.page_size, CHUNK_BYTES // page_bytes)
+        path = ready[: fill.page + max(most, 1)]
+        count = len(path) - fill.page
+        offer = pb.Offer(pages=count, cached_pages=min(max(cached - fill.page, 0), count))
+        await self._say(fill, offer=offer)
+        targets = (await self._read(fill.context)).targets.blocks
+        if fill.fenced:
+            await fill.context.abort(grpc.StatusCode.ABORTED, "the fill was fenced off")
+
+        def written(write: asyncio.Task[bytes]) -> None:
+            self._paging.take_back(path)
+            self._engine.wake()
+
+        # The write outlives this call if the receiver leaves, and keeps its pages until it ends.
+        self._paging.lend(path)
+        started = time.perf_counter()
+        blocks = blocks_of(path[fill.page :])
+        fill.write = asyncio.create_task(transport.push(receiver, blocks, list(targets)))
+        fill.write.add_done_callback(written)
+        payload = await asyncio.shield(fill.write)
+        fill.seconds += time.perf_counter() - started
+        fill.size += count * page_bytes
+        fill.page += count
+        self._end.metrics.sent_bytes.labels(transport.way_to(receiver)).inc(count * page_bytes)
+        await self._say(fill, pushed=pb.Pushed(payload=payload))
+
+    async def _say(self, fill: Outgoing, **message: Any) -> None:
+        await fill.context.write(pb.SenderMessage(**message))
+
+    async def _read(self, context: Context) -> pb.ReceiverMessage:
+        try:
+            message = await asyncio.wait_for(context.read(), self._end.timeout)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the receiver fell silent")
+        if not isinstance(message, pb.ReceiverMessage):
+            await context.abort(grpc.StatusCode.CANCELLED, "the receiver left")
+        return message

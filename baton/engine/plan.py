@@ -1,0 +1,62 @@
+"""The seam between the scheduler and the runner: one step's plan, and its result."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from baton.engine.request import Request, Scores
+
+
+@dataclass(frozen=True)
+class Limits:
+    seats: int
+    step_tokens: int
+    # Without chunking a prompt is one step, even if it is longer than step_tokens.
+    chunked: bool
+    max_length: int
+
+    @property
+    def rows(self) -> int:
+        return max(self.step_tokens, 0 if self.chunked else self.max_length + self.seats)
+
+
+@dataclass(frozen=True)
+class Seating:
+    """A request that takes a seat, with its tokens so far."""
+
+    seat: int
+    request: Request
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """New pages in a seat's page table."""
+
+    seat: int
+    first_page: int
+    blocks: list[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It names positions, not tokens, so it can be made before the last step's tokens are known."""
+
+    seatings: list[Seating]
+    mappings: list[Mapping]
+    # Parallel arrays: each seat computes the positions from start to end, and may draw a token.
+    seats: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    draws: np.ndarray
+    # By index into those arrays, the positions that score the prompt token after them.
+    scored: dict[int, range]
+
+
+@dataclass(frozen=True)
+class Result:
+    """By index into the plan's arrays."""
+
+    tokens: dict[int, int]
+    scores: dict[int, Scores] = field(default_factory=dict)
+    prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)

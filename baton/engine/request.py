@@ -1,0 +1,88 @@
+"""What the engine is asked to do, and what it gives back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    min_new_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    # Prompt tokens after this position are scored too.
+    prompt_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A worker to ask for missing pages."""
+
+    address: str
+    # With a prefix in the cache, fewer missing tokens than this are computed here.
+    min_tokens: int = 0
+    # If set, ask only for pages before this one, and only for those that the source has cached.
+    cached_pages: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    # What an earlier attempt produced.
+    output: Sequence[int] = ()
+    logprobs: Logprobs | None = None
+    cache_salt: str = ""
+    source: Source | None = None
+    # Only make the prompt's pages, and hold them until the request is aborted.
+    for_peer: bool = False
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities for consecutive positions."""
+
+    chosen: np.ndarray  # [positions]
+    top_ids: np.ndarray  # [positions, Logprobs.top]
+    top: np.ndarray
+    asked: np.ndarray  # [positions, Logprobs.token_ids]
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Prompt tokens that no worker computed for this request, and its preemptions."""
+
+    device_tokens: int = 0
+    peer_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What one step did for one request. After a "stop", the last token is the one that matched."""
+
+    key: int
+    tokens: Sequence[int]
+    scores: Scores | None
+    prompt_scores: Sequence[Scores]
+    reuse: Reuse | None  # when it has changed
+    finish: Finish | None

@@ -1,0 +1,236 @@
+"""Decides what each step computes.
+
+There are no phases. A job has computed n of its m tokens, and a step spends a budget of tokens on
+closing such gaps, which covers prompts, chunks and decoding alike. A step may be planned while
+earlier ones are in flight; they are committed in order.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from baton.engine.job import Job
+from baton.engine.paging import Claim, Paging
+from baton.engine.plan import Limits, Mapping, Plan, Result, Seating
+from baton.engine.request import Output
+
+SEAT = np.dtype(
+    [
+        ("planned", "i8"),  # positions that are computed, or will be by the steps in flight
+        ("known", "i8"),  # tokens that exist, or will after those steps
+        ("goal", "i8"),  # positions to compute; 0 while the job must not run
+        ("max_length", "i8"),
+        ("pages", "i8"),
+        ("mapped", "i8"),  # pages that the runner has been told of
+        ("flights", "i8"),  # steps in flight that use the seat
+        ("scores", "?"),  # whether the prompt is scored
+    ]
+)
+
+
+@dataclass
+class Counts:
+    steps: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    admitted_tokens: int = 0
+    hit_tokens: int = 0
+    preemptions: int = 0
+    # Jobs summed over steps, and the times that a step ended inside a prompt.
+    batched_jobs: int = 0
+    split_prompts: int = 0
+
+
+class Scheduler:
+    def __init__(self, paging: Paging, limits: Limits, clock: Callable[[], float]) -> None:
+        self.paging, self.limits, self._clock = paging, limits, clock
+        self.counts = Counts()
+        self.on_queued: Callable[[float], None] = lambda seconds: None
+        self.waiting: deque[Job] = deque()
+        # By seat, oldest first. An ended job stays until no step in flight uses it.
+        self.running: dict[int, Job] = {}
+        self._seats = np.zeros(limits.seats, SEAT)
+        self._free_seats = list(reversed(range(limits.seats)))
+        self._flights: deque[Plan] = deque()
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def add(self, job: Job) -> None:
+        if not 0 < len(job.tokens) <= job.positions or job.max_length > self.limits.max_length:
+            raise ValueError(
+                f"{len(job.tokens)} tokens that may grow to {job.max_length} do not fit "
+                f"a worker whose maximum context length is {self.limits.max_length} tokens"
+            )
+        job.arrived = self._clock()
+        self.waiting.append(job)
+
+    def abort(self, job: Job) -> None:
+        if job.ended:
+            return
+        job.ended = True
+        if job.seat is None:
+            self.waiting.remove(job)
+        else:
+            self._retire(job.seat)
+
+    def admit(self) -> list[Job]:
+        """Seats waiting jobs in order. Returns those that need a fill before they can run."""
+        cache, passed, filling = self.paging.cache, [], []
+        while self.waiting and self._free_seats:
+            job = self.waiting[0]
+            never_fits = self.paging.pages_for(job.max_length) > cache.capacity - self.paging.quarantined
+            if never_fits or self.paging.awaits(job):
+                passed.append(self.waiting.popleft())
+                continue
+            claim = self.paging.claim(job)
+            # Leave each running job a page to grow into, or this one would soon be preempted.
+            if claim.cost + (0 if job.request.for_peer else len(self.running)) > cache.available:
+                break
+            self._seat(self.waiting.popleft(), claim)
+            if job.fill_until is not None:
+                filling.append(job)
+        self.waiting.extendleft(reversed(passed))
+        return filling
+
+    def _seat(self, job: Job, claim: Claim) -> None:
+        self.paging.reserve(job, claim)
+        if not job.admissions:
+            job.reuse = replace(job.reuse, device_tokens=min(job.computed, len(job.request.prompt)))
+            self.counts.admitted_tokens += len(job.tokens)
+            self.counts.hit_tokens += job.computed
+            self.on_queued(self._clock() - job.arrived)
+        job.admissions += 1
+        job.fill_until = self._fill_until(job) if job.admissions == 1 else None
+        job.seat = self._free_seats.pop()
+        self.running[job.seat] = job
+        goal = job.positions if job.fill_until is None else 0
+        sizes = job.computed, len(job.tokens), goal, job.max_length, len(job.pages)
+        self._seats[job.seat] = *sizes, 0, 0, bool(job.unscored)
+
+    def _fill_until(self, job: Job) -> int | None:
+        if (source := job.request.source) is None:
+            return None
+        pages = job.reusable_tokens // self.paging.page_size
+        if source.cached_pages is not None:
+            pages = min(pages, source.cached_pages)
+        if job.computed and len(job.tokens) - job.computed < source.min_tokens:
+            return None
+        return pages if pages * self.paging.page_size > job.computed else None
+
+    def end_fill(self, job: Job, spoiled: bool) -> None:
+        """The job computes what did not arrive; in other pages, if a late write may spoil these."""
+        job.fill_until = None
+        if job.ended:
+            return
+        assert job.seat is not None
+        if spoiled:
+            self.waiting.appendleft(self._unseat(job.seat))
+        else:
+            self._seats["planned"][job.seat] = job.computed
+            self._seats["goal"][job.seat] = job.positions
+
+    def plan(self) -> Plan | None:
+        while True:
+            seats, counts = self._spend_budget()
+            if not len(seats):
+                return None
+            state = self._seats[seats]
+            short = seats[state["planned"] + counts > state["pages"] * self.paging.page_size]
+            if len(short) <= self.paging.cache.available:
+                break
+            if self._flights:  # They may free pages, and a victim's are in use until they end.
+                return None
+            self._preempt()
+        for seat in short.tolist():
+            self.running[seat].pages += self.paging.cache.allocate(1)
+        self._seats["pages"][short] += 1
+        return self._launch(seats, counts)
+
+    def _spend_budget(self) -> tuple[np.ndarray, np.ndarray]:
+        """Single tokens go first, so that a long prompt holds up no stream; then oldest first."""
+        seats = np.fromiter(self.running, np.int64, len(self.running))
+        state = self._seats[seats]
+        wanted = np.maximum(np.minimum(state["known"], state["goal"]) - state["planned"], 0)
+        order = np.argsort(wanted > 1, kind="stable")
+        seats, wanted = seats[order], wanted[order]
+        counts = np.clip(self.limits.step_tokens - (wanted.cumsum() - wanted), 0, wanted)
+        if not self.limits.chunked:
+            first_prompt = (wanted > 1).cumsum() == 1
+            counts = np.where((counts == wanted) | first_prompt, wanted, 0)
+        return seats[counts > 0], counts[counts > 0]
+
+    def _preempt(self) -> None:
+        """The youngest job goes back to the queue. Its whole pages stay cached while they can."""
+        seat = next(
+            seat
+            for seat, job in reversed(self.running.items())
+            if job.fill_until is None and not job.request.for_peer
+        )
+        job = self._unseat(seat)
+        job.reuse = replace(job.reuse, preemptions=job.reuse.preemptions + 1)
+        self.counts.preemptions += 1
+        self.waiting.appendleft(job)
+
+    def _launch(self, seats: np.ndarray, counts: np.ndarray) -> Plan:
+        state = self._seats[seats]
+        starts, ends = state["planned"], state["planned"] + counts
+        draws = (ends == state["known"]) & (ends < state["max_length"])
+
+        seatings, mappings, scored = [], [], {}
+        for seat in seats[state["mapped"] < state["pages"]].tolist():
+            job, mapped = self.running[seat], int(self._seats["mapped"][seat])
+            if not mapped:
+                seatings.append(Seating(seat, job.request, job.tokens.copy()))
+            mappings.append(Mapping(seat, mapped, [page.blocks for page in job.pages[mapped:]]))
+        for index in np.flatnonzero(state["scores"]).tolist():
+            unscored = self.running[seats[index]].unscored
+            if span := range(max(unscored.start, starts[index]), min(unscored.stop, ends[index])):
+                scored[index] = span
+
+        self._seats["planned"][seats] = ends
+        self._seats["known"][seats] += draws
+        self._seats["mapped"][seats] = state["pages"]
+        self._seats["flights"][seats] += 1
+        self.counts.split_prompts += int((ends < state["known"]).sum())
+        self._flights.append(Plan(seatings, mappings, seats, starts, ends, draws, scored))
+        return self._flights[-1]
+
+    def commit(self, result: Result) -> list[tuple[Job, Output]]:
+        """Takes the result of the oldest step in flight."""
+        plan = self._flights.popleft()
+        self._seats["flights"][plan.seats] -= 1
+        self.counts.steps += 1
+        self.counts.batched_jobs += len(plan.seats)
+        self.counts.computed_tokens += int((plan.ends - plan.starts).sum())
+
+        outputs = []
+        for index, (seat, end) in enumerate(zip(plan.seats.tolist(), plan.ends.tolist(), strict=True)):
+            job = self.running[seat]
+            # A step that was planned past a job's end computed a token that nobody confirmed.
+            self.paging.confirm(job, min(end, len(job.tokens)))
+            if not job.ended:
+                scores = result.scores.get(index), result.prompt_scores.get(index, [])
+                if output := job.advance(result.tokens.get(index), *scores):
+                    self.counts.generated_tokens += len(output.tokens)
+                    outputs.append((job, output))
+            if job.ended:
+                self._retire(seat)
+        return outputs
+
+    def _retire(self, seat: int) -> None:
+        self._seats["goal"][seat] = 0
+        if not self._seats["flights"][seat]:
+            self._unseat(seat)
+        if self.idle:
+            self.paging.check_idle()
+
+    def _unseat(self, seat: int) -> Job:
+        job = self.running.pop(seat)
+        self.paging.release(job)
+        self._free_seats.append(seat)
+        job.seat = None
+        return job

@@ -1,0 +1,75 @@
+"""An engine as a member of the cluster: it serves fills, asks for them, and reports its load."""
+
+import logging
+import os
+from itertools import chain
+
+import grpc
+
+from baton.cluster.member import Member
+from baton.cluster.parent import report
+from baton.cluster.rpc import Context
+from baton.config.host import has_nvidia_gpu, is_loopback, process_space
+from baton.config.settings import Role, Settings
+from baton.engine.assembly import assemble
+from baton.engine.fills.end import FillEnd
+from baton.engine.fills.receiver import FillReceiver
+from baton.engine.fills.sender import FillSender
+from baton.engine.metrics import WorkerMetrics
+from baton.protos import member_pb2 as pb
+from baton.protos.prefill_pb2 import Peer
+from baton.protos.prefill_pb2_grpc import add_FillServicer_to_server
+from baton.transfer.transport import Transport
+
+log = logging.getLogger(__name__)
+
+# A router's aborts travel on another stream, and may arrive just after its flush.
+FLUSH_GRACE_SECONDS = 1.0
+
+
+class Worker(Member):
+    def __init__(self, role: Role, settings: Settings) -> None:
+        super().__init__(role, settings)
+        if settings.device == "auto" and has_nvidia_gpu():
+            log.warning("this machine has a GPU, but this version of Baton computes on the CPU")
+        built = assemble(settings, lambda stage: report("progress", stage))
+        self.engine = built.engine
+        self._series = WorkerMetrics(self.metrics, self.engine.scheduler)
+
+        name = self.description.id
+        transport = Transport(settings.kv_transport, name, built.arena, is_loopback(settings.host))
+        identity = Peer(
+            id=name,
+            address=self.address,
+            page_format=built.info.page_format,
+            nixl=transport.nixl.pool if transport.nixl else None,
+            process_space=process_space(),
+            pid=os.getpid(),
+        )
+        self.fills = FillEnd(self.engine, transport, identity, self._series, settings.fill_timeout)
+        self.engine.fetch = FillReceiver(self.fills).fetch
+        self.server.add("Fill", add_FillServicer_to_server, FillSender(self.fills))
+
+        self.description.worker.CopyFrom(built.info)
+        self.description.worker.kv_transport = transport.way_to(identity)
+        if self.registration:
+            cache = self.engine.scheduler.paging.cache
+            cache.on_change = self.registration.page_changed
+            self.registration.all_pages = cache.cached.keys
+
+    def status(self) -> pb.Status:
+        scheduler = self.engine.scheduler
+        jobs = chain(scheduler.running.values(), scheduler.waiting)
+        return pb.Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            backlog_tokens=sum(len(job.tokens) - job.computed for job in jobs),
+            throughput=self._series.throughput(),
+        )
+
+    async def FlushCache(
+        self, request: pb.FlushCacheRequest, context: Context
+    ) -> pb.FlushCacheResponse:
+        if not await self.engine.flush_cache(max(request.timeout_seconds, FLUSH_GRACE_SECONDS)):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
+        return pb.FlushCacheResponse()

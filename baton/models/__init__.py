@@ -1,0 +1,1 @@
+"""One decoder, the families that configure it, and the loading of checkpoints."""

@@ -1,0 +1,98 @@
+"""Finds a model's files, in a folder or on the hub. It imports no torch, so it answers quickly."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from baton.config.errors import StartupError
+from baton.config.settings import Settings
+from baton.models.architecture import Family
+from baton.models.families import family_of
+
+TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+# Other formats and copies. The subfolder that holds named chat templates stays.
+ELSEWHERE = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors")
+
+
+def fetch(name: str, settings: Settings, files: str | Sequence[str]) -> Path:
+    """A folder with the file, or with whatever matches the patterns."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
+    revision = settings.revision if name == settings.model_path else None
+    where: dict[str, Any] = {"revision": revision, "cache_dir": settings.download_dir}
+    try:
+        if isinstance(files, str):
+            return Path(hf_hub_download(name, files, **where)).parent
+        patterns = {"allow_patterns": list(files), "ignore_patterns": list(ELSEWHERE)}
+        return Path(snapshot_download(name, **patterns, **where))
+    except Exception as error:  # The hub's client also lets its HTTP library's errors through.
+        raise StartupError(explain(name, revision, error)) from None
+
+
+def explain(name: str, revision: str | None, error: BaseException) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return f"{name} is gated: accept its terms on the hub, then set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision}"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        case errors.RemoteEntryNotFoundError():
+            return f"{name} was not found on the hub, or has no config.json"
+        case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
+            status = refusal.response.status_code
+            return f"the hub answered {status} for {name}: check the name, and HF_TOKEN if it is gated"
+        case errors.LocalEntryNotFoundError():
+            return f"{name} is not downloaded yet, and the hub cannot be reached: check the network"
+    return f"cannot download {name}: {error}"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def model_name(settings: Settings) -> str:
+    if not settings.model_path:
+        raise StartupError("name a model: a Hugging Face id or a folder, also as --model-path")
+    return settings.model_path
+
+
+def read_config(settings: Settings) -> tuple[Family, dict[str, Any]]:
+    """config.json with its overrides."""
+    config = read_json(fetch(model_name(settings), settings, "config.json") / "config.json")
+    # Overrides use either spelling of the rope settings, so both become the older one first.
+    overrides = settings.json_model_override_args or {}
+    merged = older_rope_keys(config) | older_rope_keys(overrides)
+    return family_of(merged), merged
+
+
+def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
+    config = dict(config)
+    if scaling := dict(config.pop("rope_parameters", None) or {}):
+        if "rope_theta" in scaling:
+            config["rope_theta"] = scaling.pop("rope_theta")
+        config["rope_scaling"] = scaling
+    return config
+
+
+def fetch_model(settings: Settings) -> Path:
+    weights = () if settings.load_format == "dummy" else WEIGHT_FILES
+    return fetch(model_name(settings), settings, ["*config.json", *weights])
+
+
+def fetch_tokenizer(settings: Settings) -> Path:
+    code = ("*.py",) if settings.trust_remote_code else ()
+    name = settings.tokenizer_path or model_name(settings)
+    return fetch(name, settings, [*TOKENIZER_FILES, *code])

@@ -1,0 +1,1 @@
+"""The native CPU back end: C++ in src/, built once for each instruction set."""

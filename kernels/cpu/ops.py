@@ -1,0 +1,92 @@
+"""`Ops` on the native kernels. A captured step is one C call, made with the GIL released."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import get_args
+
+from torch import Tensor
+from torch.nn import functional
+
+from baton.kernels.buffers import Batch, LayerCache, Norm, Rows, SamplingState
+from baton.kernels.cpu import abi
+from baton.kernels.ops import Activation
+
+# Raised whenever a kernel's rounding changes.
+KERNEL_VERSION = 1
+PANEL = 16
+
+
+class Handle:
+    """A pool or a program, and the tensors that it points into."""
+
+    def __init__(self, library: ctypes.CDLL, kind: str, *arguments: int) -> None:
+        new = library[f"baton_new_{kind}"]
+        new.restype = ctypes.c_void_p
+        self.pointer = ctypes.c_void_p(new(*map(abi.to_c, arguments)))
+        self.kept: list[object] = []
+        # Not at exit, when another thread may still be inside a step.
+        weakref.finalize(self, library[f"baton_free_{kind}"], self.pointer).atexit = False
+
+
+class NativeOps:
+    weight_layout = "panels-1"
+
+    def __init__(self, library: ctypes.CDLL, variant: str, threads: int) -> None:
+        self.numerics = f"native-{KERNEL_VERSION}-{variant}"
+        self._library = library
+        self._pool = Handle(library, "pool", threads)
+        self._recording: Handle | None = None
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """[panels, words, 16 outputs, inputs in a word]"""
+        padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
+        words = padded.unflatten(1, (-1, 4 // weight.itemsize)).unflatten(0, (-1, PANEL))
+        return words.transpose(1, 2).contiguous()
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        program = self._recording = Handle(self._library, "program")
+        try:
+            step()
+        finally:
+            self._recording = None
+
+        def replay() -> None:
+            self._library.baton_replay(self._pool.pointer, program.pointer)
+
+        return replay
+
+    def _add(self, op: str, *arguments: abi.Argument) -> None:
+        assert self._recording, "ops are called inside capture()"
+        self._recording.kept.append(arguments)
+        self._library[f"baton_{op}"](self._recording.pointer, *map(abi.to_c, arguments))
+
+    def embed(self, out: Rows, table: Tensor, ids: Tensor, add: bool = False) -> None:
+        self._add("embed", abi.rows(out), abi.weight(table), ids, add)
+
+    def linear(self, out: Rows, x: Rows, weight: Tensor, bias: Tensor | None) -> None:
+        self._add("linear", abi.rows(out), abi.rows(x), abi.weight(weight), bias)
+
+    def norm(self, out: Rows, x: Rows, norm: Norm, addend: Rows | None = None) -> None:
+        self._add("norm", abi.rows(out), abi.rows(x), abi.norm(norm), abi.rows(addend))
+
+    def activate(self, out: Rows, x: Rows, kind: Activation) -> None:
+        self._add("activate", abi.rows(out), abi.rows(x), get_args(Activation).index(kind))
+
+    def gather(self, out: Rows, x: Rows, rows: Tensor) -> None:
+        self._add("gather", abi.rows(out), abi.rows(x), rows)
+
+    def write_kv(self, qkv: Rows, cache: LayerCache, batch: Batch, rope: Tensor | None) -> None:
+        self._add("write_kv", abi.rows(qkv), abi.layer_cache(cache), abi.batch(batch), rope)
+
+    def attend(
+        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scale: float
+    ) -> None:
+        buffers = abi.rows(out), abi.rows(queries), abi.layer_cache(cache), abi.batch(batch)
+        self._add("attend", *buffers, float(scale))
+
+    def sample(self, out: Tensor, logits: Rows, batch: Batch, state: SamplingState) -> None:
+        self._add("sample", out, abi.rows(logits), abi.batch(batch), abi.sampling(state))
+
+    def log_softmax(self, x: Rows) -> None:
+        self._add("log_softmax", abi.rows(x))

@@ -1,0 +1,162 @@
+// Rows times panels: the linear op, and the scores of attention.
+//
+// Lanes run across the output's columns, and each output is one sum in the order of the input's
+// columns. So a row gets the same bits whichever tile it falls in.
+#pragma once
+
+#include <memory>
+
+#include "buffers.h"
+
+namespace baton {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kTileRows = std::min(6, BATON_ACCUMULATORS / kPanelVectors);
+constexpr int kTilePanels = 4;
+
+// X is the input's type: float, or BFloat16 where the processor multiplies pairs.
+template <class X>
+struct Product {
+  const X* x;
+  Index x_stride;
+  const uint32_t* const* panels;
+  Index word_stride;
+  Index words;
+  float* out;
+  Index out_stride;
+  bool resume;  // Add to what `out` holds.
+};
+
+template <class W, int R, int P, class X>
+void multiply_tile(const Product<X>& p, Index row, Index panel) {
+  constexpr int V = P * kPanelVectors;
+  const X* x = p.x + row * p.x_stride;
+  float* out = p.out + row * p.out_stride + panel * kPanel;
+  Floats sums[R][V];
+  BATON_UNROLL
+  for (int r = 0; r < R; r++) {
+    BATON_UNROLL
+    for (int v = 0; v < V; v++)
+      sums[r][v] = p.resume ? load(out + r * p.out_stride + v * kLanes) : Floats{};
+  }
+  for (Index word = 0, at = 0; word < p.words; word++, at += p.word_stride, x += kPerWord<W>) {
+    auto weights = [&](int v) {
+      return load<Words>(p.panels[panel + v / kPanelVectors] + at + v % kPanelVectors * kLanes);
+    };
+    if constexpr (std::is_same_v<X, float>) {
+      BATON_UNROLL
+      for (int part = 0; part < kPerWord<W>; part++) {
+        // Load the words again for the second part, since no register is left to keep them in.
+        asm volatile("" ::: "memory");
+        BATON_UNROLL
+        for (int r = 0; r < R; r++) {
+          Floats input = splat(x[r * p.x_stride + part]);
+          BATON_UNROLL
+          for (int v = 0; v < V; v++)
+            sums[r][v] = multiply_add(input, widen<W>(weights(v), part), sums[r][v]);
+        }
+      }
+    } else {
+#ifdef BATON_DOT_PAIRS
+      BATON_UNROLL
+      for (int r = 0; r < R; r++) {
+        Words pair = load<uint32_t>(x + r * p.x_stride) + Words{};
+        BATON_UNROLL
+        for (int v = 0; v < V; v++) sums[r][v] = BATON_DOT_PAIRS(pair, weights(v), sums[r][v]);
+      }
+#endif
+    }
+  }
+  BATON_UNROLL
+  for (int r = 0; r < R; r++) {
+    BATON_UNROLL
+    for (int v = 0; v < V; v++) store(out + r * p.out_stride + v * kLanes, sums[r][v]);
+  }
+}
+
+template <class W, class X>
+void multiply(const Product<X>& p, Index rows, Index panels) {
+  for (Index row = 0; row < rows; row += kTileRows) {
+    with_constant<kTileRows>(rows - row, [&](auto tile_rows) {
+      constexpr int R = decltype(tile_rows)::value;
+      // Fewer rows take more panels, to keep enough sums and memory streams in flight.
+      constexpr int kFit = (BATON_ACCUMULATORS - (R < kTileRows ? 4 : 0)) / (R * kPanelVectors);
+      constexpr int kMost = std::clamp(kFit, 1, kTilePanels);
+      for (Index panel = 0; panel < panels; panel += kMost) {
+        with_constant<kMost>(panels - panel, [&](auto tile_panels) {
+          multiply_tile<W, R, decltype(tile_panels)::value>(p, row, panel);
+        });
+      }
+    });
+  }
+}
+
+template <class W, class Input>
+void add_product(Program& program, Rows out, Input input, Index x_stride, Weight weight,
+                 const float* bias) {
+  // A task's inputs and weights stay in the second-level cache at these sizes.
+  constexpr Index kTaskRows = 16 * kTileRows, kPassWords = 512;
+  const Index panels = ceil_div(out.width, kPanel);
+  auto task_panels = std::make_shared<Index>();
+
+  auto plan = [=](Index threads) {
+    Index row_blocks = ceil_div(*out.count, kTaskRows);
+    bool plenty = row_blocks * panels >= 8 * threads * kTilePanels;
+    *task_panels = plenty ? kTilePanels : kTilePanels / 2;
+    return row_blocks * ceil_div(panels, *task_panels);
+  };
+  auto run = [=](Index task) {
+    Index across = ceil_div(panels, *task_panels);
+    Index row = task / across * kTaskRows, rows = std::min(kTaskRows, *out.count - row);
+    Index first = task % across * *task_panels, count = std::min(*task_panels, panels - first);
+    Index column = first * kPanel, columns = std::min(count * kPanel, out.width - column);
+    for (Index r = 0; bias && r < rows; r++)
+      std::copy_n(bias + column, columns, out[row + r] + column);
+    for (Index word = 0; word < weight.words; word += kPassWords) {
+      const uint32_t* starts[kTilePanels];
+      for (Index n = 0; n < count; n++) starts[n] = weight.panel(first + n) + word * kPanel;
+      auto x = input() + row * x_stride + word * kPerWord<W>;
+      Index words = std::min(kPassWords, weight.words - word);
+      Product<std::decay_t<decltype(*x)>> product{
+          x, x_stride, starts, kPanel, words, out[row] + column, out.stride, bias || word > 0};
+      multiply<W>(product, rows, count);
+    }
+  };
+  program.add(plan, run);
+}
+
+inline void add_linear(Program& program, Rows out, Rows x, Weight weight, const float* bias) {
+  auto floats = [=] { return x.data; };
+  if (!weight.is_bfloat16) return add_product<float>(program, out, floats, x.stride, weight, bias);
+#ifdef BATON_DOT_PAIRS
+  std::vector<BFloat16>* narrowed = &program.narrowed;
+  auto reserve = [=](Index) {
+    at_least(*narrowed, *x.count * x.width);
+    return 0;
+  };
+  program.add(reserve, nullptr);
+  add_rowwise(program, x, [=](Index row) {
+    BFloat16* to = narrowed->data() + row * x.width;
+    for (Index i = 0; i < x.width; i++) narrow(x[row][i], to[i]);
+  });
+  add_product<BFloat16>(program, out, [=] { return narrowed->data(); }, x.width, weight, bias);
+#else
+  add_product<BFloat16>(program, out, floats, x.stride, weight, bias);
+#endif
+}
+
+// Reads rows of a packed weight, so that a tied embedding and head are stored once.
+inline void add_embed(Program& program, Rows out, Weight table, const int32_t* ids, bool add) {
+  with_stored_type(table.is_bfloat16, [&](auto stored) {
+    using T = decltype(stored);
+    add_rowwise(program, out, [=](Index row) {
+      auto column = reinterpret_cast<const T*>(table.panel(ids[row] / kPanel) + ids[row] % kPanel);
+      for (Index i = 0; i < out.width; i++) {
+        float value = widen(column[i / kPerWord<T> * kPerWord<T> * kPanel + i % kPerWord<T>]);
+        out[row][i] = add ? out[row][i] + value : value;
+      }
+    });
+  });
+}
+
+}  // namespace baton

@@ -1,0 +1,143 @@
+// Chooses each row's next token. kernels/reference/sampling.py is the same in plain words.
+#pragma once
+
+#include <cfloat>
+
+#include "buffers.h"
+
+namespace baton {
+
+// SEAT_SETTINGS in kernels/buffers.py.
+struct Settings {
+  double temperature, top_p, min_p, frequency_penalty, presence_penalty, repetition_penalty;
+  int64_t top_k, seed, prompt_length, min_length, biased;
+};
+
+struct Sampling {
+  const Settings* settings;
+  const int32_t* history;
+  Index history_stride;
+  const float* bias;
+  const bool* stops;
+};
+
+struct Candidate {
+  float logit;  // After temperature, less the largest.
+  int32_t id;
+
+  bool operator<(const Candidate& other) const {
+    return logit != other.logit ? logit > other.logit : id < other.id;
+  }
+};
+
+inline void penalize(float* logits, Index vocab, const int32_t* history, Index length,
+                     const Settings& s) {
+  // For each token, 1 if it occurs plus its count in the output. All zero between calls.
+  thread_local std::vector<int32_t> scratch;
+  int32_t* seen = at_least(scratch, vocab);
+  for (Index i = 0; i < length; i++)
+    seen[history[i]] = std::max(seen[history[i]], 1) + (i >= s.prompt_length);
+  for (Index i = 0; i < length; i++) {
+    Index count = std::exchange(seen[history[i]], 0) - 1;
+    if (count < 0) continue;
+    double x = logits[history[i]];
+    x = x > 0 ? x / s.repetition_penalty : x * s.repetition_penalty;
+    x -= count * s.frequency_penalty + (count > 0) * s.presence_penalty;
+    logits[history[i]] = std::min<double>(x, FLT_MAX);
+  }
+}
+
+// Keeps the best candidates, as few as reach `goal(total weight)`, and returns how many.
+// A histogram finds the cut, so that only the bin in which it falls is sorted.
+template <class Weigh, class Goal>
+Index keep_best(Candidate* candidates, Index n, Weigh weigh, Goal goal) {
+  constexpr int kBins = 2048;
+  auto bin = [](const Candidate& c) { return int(std::min(-c.logit * 32, kBins - 1.f)); };
+  double bins[kBins] = {}, total = 0;
+  for (Index i = 0; i < n; i++) bins[bin(candidates[i])] += weigh(candidates[i]);
+  for (double weight : bins) total += weight;
+
+  double wanted = goal(total), reached = 0;
+  int cut = 0;
+  while (cut < kBins - 1 && reached + bins[cut] < wanted) reached += bins[cut++];
+  Candidate* end = std::remove_if(candidates, candidates + n, [&](auto c) { return bin(c) > cut; });
+  Candidate* kept = std::partition(candidates, end, [&](auto c) { return bin(c) < cut; });
+  std::sort(kept, end);
+  while (kept < end && (reached < wanted || kept == candidates)) reached += weigh(*kept++);
+  return kept - candidates;
+}
+
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+
+// SplitMix64's output function.
+inline uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// The candidate whose logit plus Gumbel noise is largest.
+inline int32_t draw(const Candidate* candidates, Index n, uint64_t seed, uint64_t position) {
+  const uint64_t key = mix(mix(seed) + position * kGoldenRatio);
+  double best = -INFINITY;
+  int32_t chosen = 0;
+  for (Index i = 0; i < n; i++) {
+    auto [logit, id] = candidates[i];
+    uint64_t bits = mix(key + (id + 1) * kGoldenRatio) | 1 << 11;
+    // The noise is below -ln(u), which the leading zeros bound: few candidates need the logarithms.
+    if (logit + (__builtin_clzll(bits) + 1) * M_LN2 < best) continue;
+    double u = (bits >> 11) * 0x1p-53, score = logit - std::log(-std::log1p(-u));
+    if (score > best || (score == best && id < chosen)) best = score, chosen = id;
+  }
+  return chosen;
+}
+
+inline int32_t sample(const float* logits, Index vocab, const Sampling& state, Index seat,
+                      Index position) {
+  const Settings& s = state.settings[seat];
+  const bool penalized = s.repetition_penalty != 1 || s.frequency_penalty || s.presence_penalty;
+  const bool too_short = position < s.min_length;
+  if (penalized || s.biased || too_short) {
+    thread_local std::vector<float> scratch;
+    float* x = at_least(scratch, vocab);
+    std::copy_n(logits, vocab, x);
+    if (penalized) penalize(x, vocab, state.history + seat * state.history_stride, position, s);
+    for (Index i = 0; s.biased && i < vocab; i++)
+      x[i] = std::min(x[i] + state.bias[seat * vocab + i], FLT_MAX);
+    for (Index i = 0; too_short && i < vocab; i++)
+      if (state.stops[seat * vocab + i]) x[i] = -INFINITY;
+    logits = x;
+  }
+
+  const float most = maximum(logits, vocab);
+  if (s.temperature == 0) return (std::find(logits, logits + vocab, most) - logits) % vocab;
+
+  thread_local std::vector<Candidate> scratch;
+  Candidate* candidates = at_least(scratch, vocab);
+  const float coldness = 1 / s.temperature;
+  Index n = 0;
+  for (int32_t id = 0; id < vocab; id++) {
+    candidates[n] = {(logits[id] - most) * coldness, id};
+    n += candidates[n].logit > -INFINITY;
+  }
+  if (0 < s.top_k && s.top_k < n)
+    n = keep_best(candidates, n, [](auto) { return 1.0; }, [&](double) { return s.top_k; });
+  if (s.top_p < 1)
+    n = keep_best(
+        candidates, n, [](auto c) { return std::exp(c.logit); },
+        [&](double total) { return s.top_p * total; });
+  if (s.min_p > 0) {
+    const float least = std::log(s.min_p);
+    n = std::remove_if(candidates, candidates + n, [&](auto c) { return c.logit < least; }) -
+        candidates;
+  }
+  return draw(candidates, n, s.seed, position);
+}
+
+inline void add_sample(Program& program, int32_t* out, Rows logits, Batch batch, Sampling state) {
+  add_rowwise(program, logits, [=](Index row) {
+    out[row] = sample(logits[row], logits.width, state, batch.seats[row], batch.positions[row] + 1);
+  });
+}
+
+}  // namespace baton

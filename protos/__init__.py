@@ -1,0 +1,1 @@
+"""The gRPC contracts, and the stubs that `scripts/stubs` generates from them."""

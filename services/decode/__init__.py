@@ -1,0 +1,1 @@
+"""The decode service: it takes requests, asks for fills, and generates."""

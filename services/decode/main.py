@@ -1,0 +1,12 @@
+"""A decode worker is a worker that also serves `Decode`."""
+
+from baton.config.settings import Settings
+from baton.engine.worker import Worker
+from baton.protos.decode_pb2_grpc import add_DecodeServicer_to_server
+from baton.services.decode.service import DecodeService
+
+
+async def main(settings: Settings) -> None:
+    worker = Worker("decode", settings)
+    worker.server.add("Decode", add_DecodeServicer_to_server, DecodeService(worker.engine))
+    await worker.serve(worker.engine.run())

@@ -1,0 +1,85 @@
+"""Between the messages of decode.proto and the engine's values."""
+
+from collections.abc import Iterator
+
+from baton.engine.request import Logprobs, Output, Request, Sampling, Scores, Source
+from baton.protos import decode_pb2 as pb
+from baton.protos.generation_pb2 import Finish
+
+STEP_BYTES = 1 << 20
+# An attempt, a count and a token, as varints at their longest.
+ENTRY_BYTES = 16
+
+
+def read_submit(submit: pb.Submit) -> Request:
+    given = submit.sampling
+    sampling = Sampling(
+        temperature=given.temperature,
+        top_k=given.top_k,
+        top_p=given.top_p or 1.0,
+        min_p=given.min_p,
+        frequency_penalty=given.frequency_penalty,
+        presence_penalty=given.presence_penalty,
+        repetition_penalty=given.repetition_penalty or 1.0,
+        logit_bias=dict(given.logit_bias),
+        seed=given.sampling_seed,
+        min_new_tokens=given.min_new_tokens,
+        stop_token_ids=frozenset(given.stop_token_ids),
+    )
+    logprobs = source = None
+    if submit.HasField("logprobs"):
+        asked = submit.logprobs
+        start = asked.prompt_start if asked.HasField("prompt_start") else None
+        logprobs = Logprobs(asked.top, tuple(asked.token_ids), start)
+    if submit.HasField("source"):
+        source = Source(submit.source.address, submit.source.min_tokens)
+    return Request(
+        prompt=list(submit.prompt_ids),
+        max_new_tokens=given.max_new_tokens,
+        sampling=sampling,
+        output=list(submit.output_ids),
+        logprobs=logprobs,
+        cache_salt=submit.cache_salt,
+        source=source,
+    )
+
+
+def write_refusal(attempt: int, reason: str) -> pb.Step:
+    finish = Finish(reason=Finish.ABORT, message=reason)
+    return pb.Step(attempts=[attempt], counts=[0], notes=[pb.Note(finish=finish)])
+
+
+def write_steps(outputs: list[Output]) -> Iterator[pb.Step]:
+    step, size = pb.Step(), 0
+    for output in outputs:
+        # Each piece of prompt scores is an entry of its own, so that they can be split up too.
+        pieces = [((), pb.Note(prompt_scores=write_scores(s))) for s in output.prompt_scores]
+        for tokens, note in [*pieces, (output.tokens, write_note(output))]:
+            entry_size = ENTRY_BYTES + (note.ByteSize() if note else 0)
+            if size and size + entry_size > STEP_BYTES:
+                yield step
+                step, size = pb.Step(), 0
+            size += entry_size
+            if note:
+                note.entry = len(step.attempts)
+                step.notes.append(note)
+            step.attempts.append(output.key)
+            step.counts.append(len(tokens))
+            step.token_ids.extend(tokens)
+    yield step
+
+
+def write_note(output: Output) -> pb.Note | None:
+    if not (output.scores or output.reuse or output.finish):
+        return None
+    finishes = {"stop": Finish.STOP, "length": Finish.LENGTH}
+    matched = output.tokens[-1] if output.finish == "stop" else None
+    return pb.Note(
+        output_scores=write_scores(output.scores) if output.scores else None,
+        reuse=pb.Reuse(**vars(output.reuse)) if output.reuse else None,
+        finish=Finish(reason=finishes[output.finish], token_id=matched) if output.finish else None,
+    )
+
+
+def write_scores(scores: Scores) -> pb.Scores:
+    return pb.Scores(**{name: array.ravel().tolist() for name, array in vars(scores).items()})

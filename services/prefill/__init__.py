@@ -1,0 +1,1 @@
+"""The prefill service: it takes fills, computes their pages and pushes them."""

@@ -1,0 +1,12 @@
+"""A prefill worker is a worker that takes no requests, so it never samples.
+
+All that it does is serve `Fill`. Decode workers serve that too, so it lives in baton.engine.fills.
+"""
+
+from baton.config.settings import Settings
+from baton.engine.worker import Worker
+
+
+async def main(settings: Settings) -> None:
+    worker = Worker("prefill", settings)
+    await worker.serve(worker.engine.run())
