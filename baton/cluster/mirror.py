@@ -44,7 +44,9 @@ class Mirror:
                 until = time.monotonic() + SURVEY_SECONDS
                 while (left := until - time.monotonic()) > 0:
                     if message := await updates.get_message(timeout=left):
-                        await self._apply(msgspec.msgpack.decode(message["data"], type=store.Update))
+                        await self._apply(
+                            msgspec.msgpack.decode(message["data"], type=store.Update)
+                        )
 
     async def _apply(self, update: store.Update) -> None:
         entry = self.members.get(update.member_id)
@@ -72,7 +74,8 @@ class Mirror:
 
     async def _load(self, member_id: str) -> None:
         batch = self._redis.pipeline()
-        batch.get(store.member_key(member_id)).smembers(store.pages_key(member_id))
+        batch.get(store.member_key(member_id))
+        batch.smembers(store.pages_key(member_id))
         stored, pages = await batch.execute()
         if stored is not None:
             record = read_record(stored)

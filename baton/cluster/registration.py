@@ -68,7 +68,8 @@ class Registration:
             batch.sadd(pages, *added)
         if removed:
             batch.srem(pages, *removed)
-        batch.expire(pages, store.EXPIRY_SECONDS).expire(store.MEMBERS, store.EXPIRY_SECONDS)
+        batch.expire(pages, store.EXPIRY_SECONDS)
+        batch.expire(store.MEMBERS, store.EXPIRY_SECONDS)
         if afresh or changes:
             update = store.Update(self._id, self._version, [] if afresh else added, removed)
             batch.publish(store.UPDATES, msgspec.msgpack.encode(update))

@@ -87,7 +87,7 @@ def add_flags(parser: argparse.ArgumentParser, shown: Iterable[type]) -> None:
 
 def read_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
     """The command line wins over the environment, where an empty variable counts as unset."""
-    values = {}
+    values: dict[str, Any] = {}
     for flag in fields(Settings):
         if flag.name in given:
             value = given[flag.name]

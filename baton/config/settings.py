@@ -53,7 +53,8 @@ class ModelFlags:
     context_length: int | None = flag(None, "Overrides the model's own.", POSITIVE)
     json_model_override_args: dict[str, Any] | None = flag(None, "Merged over config.json.")
     weight_cache_dir: str | None = flag(
-        None, "Where packed weights are kept, if not in `$XDG_CACHE_HOME/baton` or `~/.cache/baton`."
+        None,
+        "Where packed weights are kept, if not in `$XDG_CACHE_HOME/baton` or `~/.cache/baton`.",
     )
     weight_cache_gb: float = flag(
         64.0, "Cap on packed weights. At 0 each worker packs its own in memory.", NOT_NEGATIVE
@@ -101,9 +102,7 @@ class EngineFlags:
     memory_gb: float | None = flag(
         None, "Memory to count on; by default what is available, within the cgroup.", POSITIVE
     )
-    local_workers: int = flag(
-        1, "Workers that share that memory. `baton serve` sets it.", POSITIVE
-    )
+    local_workers: int = flag(1, "Workers that share that memory. `baton serve` sets it.", POSITIVE)
     kv_transport: Literal["auto", "nixl", "grpc"] = flag(
         "auto", "`auto` is NIXL where it is installed."
     )

@@ -51,7 +51,11 @@ class Runner:
 
         self._state, self._batch, self._picks, self._logits = state, batch, picks, logits.data
         self._tables, self._history = tables.numpy(), state.history.numpy()
-        self._tokens, self._pick_rows, self._drawn = tokens.numpy(), pick_rows.numpy(), drawn.numpy()
+        self._tokens, self._pick_rows, self._drawn = (
+            tokens.numpy(),
+            pick_rows.numpy(),
+            drawn.numpy(),
+        )
         self._logprobs: dict[int, Logprobs] = {}
 
     def run(self, plan: Plan) -> Result:
@@ -64,7 +68,10 @@ class Runner:
         counts = plan.ends - plan.starts
         # A seat's position p is in row p + offset.
         offsets = counts.cumsum() - plan.ends
-        seats, positions = plan.seats.repeat(counts), np.arange(counts.sum()) - offsets.repeat(counts)
+        seats, positions = (
+            plan.seats.repeat(counts),
+            np.arange(counts.sum()) - offsets.repeat(counts),
+        )
         fill(self._batch, seats, positions)
         self._tokens[: len(seats)] = self._history[seats, positions]
         self._forward()
@@ -124,7 +131,9 @@ class Runner:
         following = self._history[seat, positions + 1]
         return read_scores(self._logits[: len(span)], following, self._logprobs[seat])
 
-    def _compute_logits(self, seats: np.ndarray, positions: np.ndarray, offsets: np.ndarray) -> None:
+    def _compute_logits(
+        self, seats: np.ndarray, positions: np.ndarray, offsets: np.ndarray
+    ) -> None:
         fill(self._picks, seats, positions)
         self._pick_rows[: len(seats)] = positions + offsets
         self._head()

@@ -82,7 +82,9 @@ class Scheduler:
         cache, passed, filling = self.paging.cache, [], []
         while self.waiting and self._free_seats:
             job = self.waiting[0]
-            never_fits = self.paging.pages_for(job.max_length) > cache.capacity - self.paging.quarantined
+            never_fits = (
+                self.paging.pages_for(job.max_length) > cache.capacity - self.paging.quarantined
+            )
             if never_fits or self.paging.awaits(job):
                 passed.append(self.waiting.popleft())
                 continue
@@ -208,7 +210,9 @@ class Scheduler:
         self.counts.computed_tokens += int((plan.ends - plan.starts).sum())
 
         outputs = []
-        for index, (seat, end) in enumerate(zip(plan.seats.tolist(), plan.ends.tolist(), strict=True)):
+        for index, (seat, end) in enumerate(
+            zip(plan.seats.tolist(), plan.ends.tolist(), strict=True)
+        ):
             job = self.running[seat]
             # A step that was planned past a job's end computed a token that nobody confirmed.
             self.paging.confirm(job, min(end, len(job.tokens)))

@@ -27,8 +27,8 @@ def fetch(name: str, settings: Settings, files: str | Sequence[str]) -> Path:
     try:
         if isinstance(files, str):
             return Path(hf_hub_download(name, files, **where)).parent
-        patterns = {"allow_patterns": list(files), "ignore_patterns": list(ELSEWHERE)}
-        return Path(snapshot_download(name, **patterns, **where))
+        where |= {"allow_patterns": list(files), "ignore_patterns": list(ELSEWHERE)}
+        return Path(snapshot_download(name, **where))
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
         raise StartupError(explain(name, revision, error)) from None
 
@@ -40,12 +40,16 @@ def explain(name: str, revision: str | None, error: BaseException) -> str:
         case errors.RevisionNotFoundError():
             return f"{name} has no revision {revision}"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+            return (
+                f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+            )
         case errors.RemoteEntryNotFoundError():
             return f"{name} was not found on the hub, or has no config.json"
         case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
             status = refusal.response.status_code
-            return f"the hub answered {status} for {name}: check the name, and HF_TOKEN if it is gated"
+            return (
+                f"the hub answered {status} for {name}: check the name, and HF_TOKEN if it is gated"
+            )
         case errors.LocalEntryNotFoundError():
             return f"{name} is not downloaded yet, and the hub cannot be reached: check the network"
     return f"cannot download {name}: {error}"

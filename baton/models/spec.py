@@ -14,7 +14,7 @@ from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.models.architecture import Architecture, Family, require
 from baton.models.rope import longest_context
-from baton.models.source import fetch_model, read_config, read_json
+from baton.models.source import fetch_model, model_name, read_config, read_json
 from baton.protos.member_pb2 import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -55,14 +55,16 @@ def read_spec(settings: Settings) -> ModelSpec:
     path = folder / "generation_config.json"
     generation = read_json(path) if path.exists() else {}
     info = ModelInfo(
-        model_path=settings.model_path,
+        model_path=model_name(settings),
         model_type=family.model_type,
         architectures=raw.get("architectures"),
         load_format=settings.load_format,
         vocab_size=architecture.vocab_size,
         context_length=choose_context(settings.context_length, architecture),
         eos_token_ids=end_tokens(raw, generation),
-        sampling_defaults={k: generation[k] for k in SAMPLING_KEYS if generation.get(k) is not None},
+        sampling_defaults={
+            k: generation[k] for k in SAMPLING_KEYS if generation.get(k) is not None
+        },
     )
     return ModelSpec(folder, family, architecture, dtype, info)
 

@@ -41,7 +41,7 @@ class NativeOps:
     def pack(self, weight: Tensor) -> Tensor:
         """[panels, words, 16 outputs, inputs in a word]"""
         padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-        words = padded.unflatten(1, (-1, 4 // weight.itemsize)).unflatten(0, (-1, PANEL))
+        words: Tensor = padded.unflatten(1, (-1, 4 // weight.itemsize)).unflatten(0, (-1, PANEL))
         return words.transpose(1, 2).contiguous()
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:

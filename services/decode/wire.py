@@ -72,12 +72,13 @@ def write_steps(outputs: list[Output]) -> Iterator[pb.Step]:
 def write_note(output: Output) -> pb.Note | None:
     if not (output.scores or output.reuse or output.finish):
         return None
-    finishes = {"stop": Finish.STOP, "length": Finish.LENGTH}
-    matched = output.tokens[-1] if output.finish == "stop" else None
+    finish = Finish(reason=Finish.LENGTH) if output.finish else None
+    if output.finish == "stop":
+        finish = Finish(reason=Finish.STOP, token_id=output.tokens[-1])
     return pb.Note(
         output_scores=write_scores(output.scores) if output.scores else None,
         reuse=pb.Reuse(**vars(output.reuse)) if output.reuse else None,
-        finish=Finish(reason=finishes[output.finish], token_id=matched) if output.finish else None,
+        finish=finish,
     )
 
 

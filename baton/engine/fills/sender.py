@@ -123,7 +123,9 @@ class FillSender(FillServicer):
         """Pushes the next chunk of `ready`, whose first `cached` pages were not computed for it."""
         transport, receiver = self._end.transport, fill.opening.receiver
         page_bytes = len(ready[0].blocks) * transport.block_bytes
-        most = min(self._scheduler.limits.step_tokens // self._paging.page_size, CHUNK_BYTES // page_bytes)
+        most = min(
+            self._scheduler.limits.step_tokens // self._paging.page_size, CHUNK_BYTES // page_bytes
+        )
         path = ready[: fill.page + max(most, 1)]
         count = len(path) - fill.page
         offer = pb.Offer(pages=count, cached_pages=min(max(cached - fill.page, 0), count))

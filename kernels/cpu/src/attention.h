@@ -167,10 +167,9 @@ void attend(Rows out, Rows queries, const LayerCache& cache, Batch batch, float 
     auto visible = [&](Index r) { return std::min(kSegment, first + r / group + 1 - start); };
     const Index from = std::max<Index>(0, start - first) * group, length = visible(rows - 1);
     Segment<T> segment(cache, seat, head, start, length);
-    Product<float> product{q + from * dim,    dim,
-                           segment.panels,    segment.word_stride,
-                           dim / kPerWord<T>, scores + from * kSegment,
-                           kSegment,          false};
+    Product<float> product{
+        q + from * dim,           dim,      segment.panels, segment.word_stride, dim / kPerWord<T>,
+        scores + from * kSegment, kSegment, false};
     multiply<T>(product, rows - from, ceil_div(length, kPanel));
     for (Index r = from; r < rows; r++)
       part_masses[r] = exponentiate(scores + r * kSegment, visible(r));

@@ -17,7 +17,8 @@ struct Rows {
   float* operator[](Index row) const { return data + row * stride; }
 };
 
-// [panels][words][kPanel] 32-bit words. A word holds one column's next float32, or next two bfloat16.
+// [panels][words][kPanel] 32-bit words. A word holds one column's next float32, or next two
+// bfloat16.
 struct Weight {
   const uint32_t* data;
   Index words;

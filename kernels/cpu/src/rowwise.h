@@ -48,7 +48,8 @@ BATON_INLINE Floats activate(Floats x, Activation kind) {
     return x;
   }
   // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-  Floats argument = kind == kSilu ? x : float(2 * M_2_SQRTPI * M_SQRT1_2) * (x + 0.044715f * x * x * x);
+  Floats argument =
+      kind == kSilu ? x : float(2 * M_2_SQRTPI * M_SQRT1_2) * (x + 0.044715f * x * x * x);
   return x / (1.f + exp(-argument));
 }
 

@@ -1,0 +1,93 @@
+"""The processes that `baton serve` starts. None of them outlives it."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from baton.cluster.parent import LINE_VARIABLE
+from baton.config.errors import StartupError
+from baton.config.flags import to_environment
+from baton.config.host import die_with_parent
+from baton.config.settings import Role, Settings
+
+REDIS_SERVERS = ("redis-server", "valkey-server")
+REDIS_START_SECONDS = 10
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    role: str
+    process: asyncio.subprocess.Process
+    line: socket.socket | None = None
+
+    async def events(self) -> AsyncIterator[tuple[str, str]]:
+        """What it reports, until it exits."""
+        if self.line:
+            reader, _writer = await asyncio.open_connection(sock=self.line)
+            async for message in reader:
+                event, text = json.loads(message)
+                yield event, text
+
+    def send(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.send_signal(number)
+
+
+async def spawn(*command: str, **options: Any) -> asyncio.subprocess.Process:
+    # In a session of its own, so that Ctrl-C reaches only the launcher, which stops them in order.
+    return await asyncio.create_subprocess_exec(
+        *command,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=die_with_parent,
+        **options,
+    )
+
+
+async def start_service(name: str, role: Role, settings: Settings) -> Child:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        environment = (
+            os.environ
+            | to_environment(settings)
+            | {
+                LINE_VARIABLE: str(theirs.fileno()),
+                # The launcher has fetched all files, so each service sees the same revision.
+                "HF_HUB_OFFLINE": "1",
+                "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            }
+        )
+        # -P keeps the user's folder off the import path.
+        command = sys.executable, "-P", "-m", "baton", role
+        process = await spawn(*command, env=environment, pass_fds=[theirs.fileno()])
+    return Child(name, role, process, ours)
+
+
+async def start_redis(folder: Path) -> tuple[Child, str] | None:
+    """A private server and its URL, if one is installed."""
+    program = next(filter(None, map(shutil.which, REDIS_SERVERS)), None)
+    if program is None:
+        return None
+    path = folder / "redis"
+    options = {"port": "0", "unixsocket": str(path), "unixsocketperm": "700", "save": ""}
+    arguments = (word for name, value in options.items() for word in (f"--{name}", value))
+    process = await spawn(program, *arguments, cwd=folder, stdout=subprocess.DEVNULL)
+    for _ in range(REDIS_START_SECONDS * 100):
+        if path.exists():
+            return Child("redis", "redis", process), f"unix://{quote(str(path))}"
+        if process.returncode is not None:
+            break
+        await asyncio.sleep(0.01)
+    raise StartupError(f"{program} did not start; mend it, or name a running one with --redis-url")

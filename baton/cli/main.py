@@ -1,0 +1,105 @@
+"""Parses the command line and runs one command. Each imports only what it needs."""
+
+import argparse
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from baton import __version__
+from baton.cluster.parent import exit_with_parent, report
+from baton.config.errors import StartupError
+from baton.config.flags import add_flags, read_settings
+from baton.config.logs import configure_logs
+from baton.config.settings import (
+    GROUPS,
+    ClusterFlags,
+    EngineFlags,
+    GatewayFlags,
+    ModelFlags,
+    Settings,
+    TokenizerFlags,
+)
+
+log = logging.getLogger(__name__)
+
+WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags)
+COMMANDS = {
+    "serve": ("Start and supervise all four services.", GROUPS),
+    "router": ("Run only the router.", (ClusterFlags, GatewayFlags)),
+    "tokenizer": ("Run only a tokenizer.", (ModelFlags, ClusterFlags, TokenizerFlags)),
+    "prefill": ("Run only a prefill worker.", WORKER_GROUPS),
+    "decode": ("Run only a decode worker.", WORKER_GROUPS),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="baton", description="A server for large language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (meaning, groups) in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=meaning, description=meaning, usage="%(prog)s [MODEL] [flags]"
+        )
+        command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+        add_flags(command, groups)
+    chat = commands.add_parser("chat", help="Talk to a running server.")
+    chat.add_argument("message", nargs="?", help="Ask only this, rather than read lines.")
+    chat.add_argument("--url", default="http://127.0.0.1:30000", help="(default %(default)s)")
+    chat.add_argument("--api-key", default=os.environ.get("BATON_API_KEY"))
+    chat.add_argument("--system", help="A system message.")
+    chat.add_argument("--temperature", type=float)
+    chat.add_argument("--max-tokens", type=int)
+    return parser
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    given = vars(arguments).copy()
+    if (model := given["model"]) and given.setdefault("model_path", model) != model:
+        raise StartupError(f"two models are named: {model} and {given['model_path']}")
+    return read_settings(given, os.environ)
+
+
+def run_service(role: str, settings: Settings) -> NoReturn:
+    exit_with_parent()
+    # Until the service listens for it, Ctrl-C must also interrupt the loading of a model.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    service = importlib.import_module(f"baton.services.{role}.main")
+    status = 1
+    try:
+        asyncio.new_event_loop().run_until_complete(service.main(settings))
+        status = 0
+    except StartupError as error:
+        report("error", str(error))
+    except Exception:
+        log.exception("the %s service failed", role)
+    # An orderly exit would wait for a step or a transfer that nobody wants any more.
+    os._exit(status)
+
+
+def main() -> None:
+    arguments = make_parser().parse_args()
+    try:
+        if arguments.command == "chat":
+            from baton.cli.chat import chat
+
+            sys.exit(chat(arguments))
+        settings = settings_from(arguments)
+        configure_logs(arguments.command, settings.log_level)
+        if arguments.command != "serve":
+            run_service(arguments.command, settings)
+        from baton.cli.launcher import serve
+
+        sys.exit(serve(settings))
+    except StartupError as error:
+        sys.exit(f"baton: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,96 @@
+"""A small client for Baton's gRPC API.
+
+with Client("127.0.0.1:30001") as client:
+    for piece in client.generate([{"role": "user", "content": "Hello"}], max_new_tokens=32):
+        print(piece.text, end="")
+"""
+
+import json
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self
+
+import grpc
+
+from baton.protos import router_pb2 as pb
+from baton.protos.generation_pb2 import ChatMessage, LogprobOptions, SamplingParams, TokenIds
+from baton.protos.router_pb2_grpc import RouterStub
+
+__all__ = ["Client"]
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class Client:
+    """Calls raise grpc.RpcError, whose details() name the cause."""
+
+    def __init__(self, address: str = "127.0.0.1:30001", api_key: str | None = None) -> None:
+        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+        self._stub = RouterStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Messages,
+        *,
+        logprobs: int | None = None,
+        rid: str = "",
+        cache_salt: str = "",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        **sampling: Any,
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Streams the answer to a text, token ids or chat messages. Closing it stops the work.
+
+        `sampling` takes the fields of SamplingParams. `logprobs` is the number of alternatives.
+        """
+        if isinstance(sampling.get("stop"), str):
+            sampling["stop"] = [sampling["stop"]]
+        request = pb.GenerateRequest(
+            **prompt_field(prompt, chat_template_kwargs, continue_final_message),
+            sampling=SamplingParams(**sampling),
+            logprobs=None if logprobs is None else LogprobOptions(top=logprobs),
+            rid=rid,
+            cache_salt=cache_salt,
+        )
+        call = self._stub.Generate(request, metadata=self._metadata)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: str | Messages) -> list[int]:
+        request = pb.TokenizeRequest(**prompt_field(prompt, None, False))
+        return list(self._stub.Tokenize(request, metadata=self._metadata).ids)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._stub.Detokenize(TokenIds(ids=ids), metadata=self._metadata).text
+
+    def abort(self, rid: str) -> None:
+        self._stub.Abort(pb.AbortRequest(rid=rid), metadata=self._metadata)
+
+    def model(self) -> pb.Model:
+        return self._stub.GetModel(pb.GetModelRequest(), metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def prompt_field(
+    prompt: Any, variables: Mapping[str, Any] | None, leave_open: bool
+) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if prompt and not isinstance(prompt[0], Mapping):
+        return {"input_ids": TokenIds(ids=prompt)}
+    chat = pb.Chat(
+        messages=[ChatMessage(**message) for message in prompt],
+        template_kwargs_json=json.dumps(dict(variables or {})),
+        continue_final_message=leave_open,
+    )
+    return {"chat": chat}

@@ -1,0 +1,181 @@
+"""The life of a request, whichever door it came by: checked, encoded, placed, and ended."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from msgspec.structs import replace
+
+from baton.config.settings import Settings
+from baton.protos.decode_pb2 import Source, Submit
+from baton.services.router.admission import Admitted, admit, resolve_sampling
+from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.fleet.link import WorkerLink
+from baton.services.router.fleet.roster import Roster
+from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.generation import Generation, Route
+from baton.services.router.metrics import RouterMetrics
+from baton.services.router.placement import Candidate, choose_decode, choose_prefill
+from baton.services.router.request import Chunk, Prompt, Request
+from baton.services.router.request_log import RequestLog
+from baton.services.router.submission import derive_seed, write_submit
+
+MOST_ANSWERS = 16384
+
+
+class Call:
+    """The answers to one client call. Those of one prompt are adjacent."""
+
+    def __init__(self) -> None:
+        self.by_prompt: list[list[Generation]] = []
+        self.generations: list[Generation] = []
+        self.queue: asyncio.Queue[Chunk] = asyncio.Queue()
+
+    async def chunks(self) -> AsyncIterator[Chunk]:
+        """Raises RequestError if an answer fails."""
+        unfinished = len(self.generations)
+        while unfinished:
+            chunk = await self.queue.get()
+            if chunk.finish:
+                unfinished -= 1
+                if chunk.finish.status:
+                    raise RequestError(None, chunk.finish.message, chunk.finish.status)
+            yield chunk
+
+    async def wait(self) -> None:
+        async for _ in self.chunks():
+            pass
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, roster: Roster, clock: Callable[[], float]) -> None:
+        self.settings, self.roster, self._clock = settings, roster, clock
+        self.metrics, self._log = RouterMetrics(roster), RequestLog(settings)
+        # Unfinished answers, by their request's id.
+        self.running: dict[str, set[Generation]] = {}
+        self.last_output = 0.0
+        self._seeds = random.Random(settings.random_seed)
+        self._attempts = itertools.count(1)
+
+    @contextlib.asynccontextmanager
+    async def call(self, requests: Sequence[Request]) -> AsyncIterator[Call]:
+        """Either all requests start or none does. Leaving the block aborts what still runs."""
+        call = self._register(requests)
+        try:
+            prompts = await asyncio.gather(*(self.encode(request.prompt) for request in requests))
+            model, length = self.roster.standard.model, self.roster.max_length
+            truncate = self.settings.allow_auto_truncate
+            admitted = [
+                admit(first.request, first.sampling, ids, model.vocab_size, length, truncate)
+                for (first, *_), ids in zip(call.by_prompt, prompts, strict=True)
+            ]
+            for generations, prompt in zip(call.by_prompt, admitted, strict=True):
+                self._start(generations, prompt)
+            yield call
+        finally:
+            for generation in call.generations:
+                generation.fail("the client left", status=None)
+
+    def tokenizer(self, field: str) -> TokenizerLink:
+        if self.settings.skip_tokenizer_init:
+            raise RequestError(field, "a server with --skip-tokenizer-init takes only token ids")
+        return self.roster.tokenizer()
+
+    async def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        tokenizer = self.tokenizer("text" if isinstance(prompt, str) else "messages")
+        return await tokenizer.encode(prompt, add_special_tokens)
+
+    def abort(self, rid_prefix: str) -> None:
+        for generation in list(itertools.chain(*self.running.values())):
+            if generation.rid.startswith(rid_prefix):
+                generation.abort("aborted on request")
+
+    def _register(self, requests: Sequence[Request]) -> Call:
+        call, model, rids = Call(), self.roster.standard.model, set()
+        for request in requests:
+            if request.rid in self.running or request.rid in rids:
+                raise RequestError("rid", f"a request with the id {request.rid!r} is running")
+            rids.add(request.rid)
+            sampling = resolve_sampling(request, model, self.settings)
+            interval = sampling.stream_interval or self.settings.stream_interval
+            sampling, first = replace(sampling, stream_interval=interval), len(call.generations)
+            if first + sampling.n > MOST_ANSWERS:
+                raise RequestError("n", f"one call may have {MOST_ANSWERS} answers in all")
+            for choice in range(sampling.n):
+                rid = f"{request.rid}_{choice}" if sampling.n > 1 else request.rid
+                generation = Generation(
+                    request, sampling, rid, first + choice, call.queue.put_nowait, self
+                )
+                generation.started = self._clock()
+                call.generations.append(generation)
+            call.by_prompt.append(call.generations[first:])
+        self.running |= {group[0].request.rid: set(group) for group in call.by_prompt}
+        return call
+
+    def _start(self, generations: list[Generation], admitted: Admitted) -> None:
+        request, sampling = generations[0].request, generations[0].sampling
+        tokenizer = None if self.settings.skip_tokenizer_init else self.roster.tokenizer()
+        ends = tokenizer.vocabulary.eos_token_ids if tokenizer else ()
+        template = write_submit(request, sampling, admitted, self.roster.standard.model, ends)
+        hashes = self.roster.page_hashes(admitted.prompt_ids[:-1], request.cache_salt)
+        seed = (
+            self._seeds.getrandbits(63)
+            if sampling.sampling_seed is None
+            else sampling.sampling_seed
+        )
+        self._log.received(request, sampling, admitted)
+        for choice, generation in enumerate(generations):
+            if generation.answer.finish:  # Aborted while its prompt was encoded.
+                continue
+            route = self._place(hashes, tokenizer)
+            submit = Submit(attempt=next(self._attempts), source=self._source(route.prefill))
+            submit.MergeFrom(template)
+            submit.sampling.sampling_seed = derive_seed(seed, choice)
+            generation.start(admitted, submit, route)
+
+    def _place(self, hashes: list[bytes], tokenizer: TokenizerLink | None) -> Route:
+        roster = self.roster
+        if not roster.decodes:
+            raise unavailable("no decode worker is running")
+
+        def candidates(links: Sequence[WorkerLink]) -> list[Candidate]:
+            return [Candidate(w.id, roster.held_pages(w, hashes), w.load) for w in links]
+
+        chosen = choose_decode(candidates(roster.decodes))
+        decode = next(link for link in roster.decodes if link.id == chosen.id)
+        decode.guesses.add(hashes)
+        if not hashes or self.settings.handoff == "never":
+            return Route(decode, tokenizer, None, 0)
+
+        source = choose_prefill(candidates(roster.prefills), self.settings.handoff == "always")
+        if source is None:
+            self.metrics.handoffs_skipped.labels("busy" if roster.prefills else "absent").inc()
+            return Route(decode, tokenizer, None, 0)
+        # The decode worker has the last word, since only it knows for sure what it holds.
+        prefill = next(link for link in roster.prefills if link.id == source.id)
+        prefill.guesses.add(hashes)
+        missing = len(hashes) - max(chosen.held, source.held)
+        return Route(decode, tokenizer, prefill, missing * decode.info.page_format.page_size)
+
+    def _source(self, prefill: WorkerLink | None) -> Source | None:
+        least = self.settings.handoff_min_tokens if self.settings.handoff == "auto" else 0
+        return Source(address=prefill.address, min_tokens=least) if prefill else None
+
+    def progressed(self, generation: Generation, tokens: int) -> None:
+        self.last_output = self._clock()
+        self.metrics.progressed(generation, tokens, self.last_output)
+        generation.last_token = self.last_output
+
+    def finished(self, generation: Generation) -> None:
+        generation.ended = self._clock()
+        unfinished = self.running[generation.request.rid]
+        unfinished.remove(generation)
+        if not unfinished:
+            del self.running[generation.request.rid]
+        if generation.route:
+            self.metrics.finished(generation)
+            self._log.finished(generation)

@@ -1,0 +1,1 @@
+"""The router's connections to the other services."""

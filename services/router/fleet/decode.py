@@ -1,0 +1,49 @@
+"""The one stream that carries all of this router's requests to a decode worker."""
+
+import asyncio
+from itertools import islice
+from typing import Any, Protocol
+
+from baton.protos import decode_pb2 as pb
+from baton.protos.decode_pb2_grpc import DecodeStub
+from baton.services.router.fleet.link import WorkerLink, converse
+
+
+class Attempt(Protocol):
+    def on_step(self, tokens: list[int], note: pb.Note | None) -> None: ...
+    def fail(self, message: str) -> None: ...
+
+
+class DecodeLink(WorkerLink):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._attempts: dict[int, Attempt] = {}
+        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+
+    @property
+    def load(self) -> int:
+        return max(len(self._attempts), self.status.running + self.status.waiting)
+
+    def submit(self, submit: pb.Submit, attempt: Attempt) -> None:
+        self._attempts[submit.attempt] = attempt
+        self._commands.put_nowait(pb.Command(submit=submit))
+
+    def abort(self, attempt_id: int) -> None:
+        if self._attempts.pop(attempt_id, None):
+            self._commands.put_nowait(pb.Command(abort=attempt_id))
+
+    def fail_all(self, message: str) -> None:
+        for attempt in list(self._attempts.values()):
+            attempt.fail(message)
+
+    async def run(self) -> None:
+        await converse(DecodeStub(self.channel).Run(), self._commands.get, self._take)
+
+    def _take(self, step: pb.Step) -> None:
+        notes, ids = {note.entry: note for note in step.notes}, iter(step.token_ids)
+        for entry, (attempt_id, count) in enumerate(zip(step.attempts, step.counts, strict=True)):
+            tokens, note = list(islice(ids, count)), notes.get(entry)
+            if attempt := self._attempts.get(attempt_id):
+                if note and note.HasField("finish"):
+                    del self._attempts[attempt_id]
+                attempt.on_step(tokens, note)

@@ -1,0 +1,78 @@
+"""One running service, as the router sees it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import grpc
+
+from baton.protos.member_pb2 import Description, Status
+from baton.protos.member_pb2_grpc import MemberStub
+from baton.services.router.fleet.guesses import Guesses
+
+
+class Link:
+    def __init__(self, address: str, channel: grpc.aio.Channel, description: Description) -> None:
+        self.address, self.channel, self.description = address, channel, description
+        self.id, self.role = description.id, description.role
+        self.member: Any = MemberStub(channel)
+        self.state: Literal["ready", "refused", "dead"] = "ready"
+        self.reason = ""
+        self.status = Status()
+
+    @property
+    def running(self) -> int:
+        return self.status.running
+
+    async def open(self) -> None:
+        """What must happen before it is used."""
+
+    async def run(self) -> None:
+        """Carries its requests, and raises when it no longer can."""
+
+    def fail_all(self, message: str) -> None:
+        """Ends the requests that depend on it."""
+
+    async def follow(self, watch: Any) -> None:
+        while True:
+            self.status = await read(watch)
+
+
+class WorkerLink(Link):
+    """A prefill worker, or the part of a decode worker that is the same."""
+
+    def __init__(
+        self, address: str, channel: grpc.aio.Channel, description: Description, guesses: Guesses
+    ) -> None:
+        super().__init__(address, channel, description)
+        self.info, self.guesses = description.worker, guesses
+        # What this router has handed off to it. Its own reports lag, and cover other routers too.
+        self.booked_tokens = 0
+
+    @property
+    def load(self) -> int:
+        return max(self.booked_tokens, self.status.backlog_tokens)
+
+
+async def read(call: Any) -> Any:
+    if (message := await call.read()) is grpc.aio.EOF:
+        raise ConnectionError("it closed its stream")
+    return message
+
+
+async def converse(
+    call: Any, next_message: Callable[[], Awaitable[Any]], take: Callable[[Any], None]
+) -> None:
+    """Writes and reads a two-way stream until it breaks."""
+
+    async def write() -> None:
+        while True:
+            await call.write(await next_message())
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(write())
+            while True:
+                take(await read(call))
+    finally:
+        call.cancel()

@@ -1,0 +1,151 @@
+"""Which services there are. Redis or the flags give addresses; only our own streams give life."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import grpc
+
+from baton.cache.hashing import PageHasher, mismatch
+from baton.cluster.mirror import Mirror
+from baton.cluster.rpc import BROKEN, describe_failure, open_channel
+from baton.config.settings import Settings
+from baton.protos.member_pb2 import Description, WatchRequest, WorkerInfo
+from baton.protos.member_pb2_grpc import MemberStub
+from baton.services.router.errors import unavailable
+from baton.services.router.fleet.decode import DecodeLink
+from baton.services.router.fleet.guesses import Guesses
+from baton.services.router.fleet.link import Link, WorkerLink, read
+from baton.services.router.fleet.tokenizer import TokenizerLink
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.2
+# With an index, a guess only has to last until the worker has made and announced the pages.
+GUESS_SECONDS = 10.0
+
+
+class Roster:
+    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._given = [url.split("://")[-1].rstrip("/") for url in settings.worker_urls]
+        self.mirror = Mirror(settings.redis_url, self._connect) if settings.redis_url else None
+        # By address, oldest first.
+        self.links: dict[str, Link] = {}
+        self.tokenizers: list[TokenizerLink] = []
+        self.prefills: list[WorkerLink] = []
+        self.decodes: list[DecodeLink] = []
+        self.joined = 0
+        self.on_change: Callable[[], None] = lambda: None
+        # Of the oldest decode worker. All others must have its page format.
+        self._standard: WorkerInfo | None = None
+        self._hasher: PageHasher | None = None
+        self.max_length = 0
+        self._addresses: set[str] = set()
+        self._tasks = asyncio.TaskGroup()
+
+    @property
+    def standard(self) -> WorkerInfo:
+        if self._standard is None:
+            raise unavailable("no decode worker has joined yet")
+        return self._standard
+
+    def tokenizer(self) -> TokenizerLink:
+        if not self.tokenizers:
+            raise unavailable("no tokenizer is running")
+        return min(self.tokenizers, key=lambda link: link.running)
+
+    def page_hashes(self, tokens: Sequence[int], salt: str) -> list[bytes]:
+        return self._hasher.extend([], tokens, salt) if self._hasher else []
+
+    def indexed_pages(self, link: Link) -> set[bytes]:
+        entry = self.mirror.members.get(link.id) if self.mirror else None
+        return entry.pages if entry else set()
+
+    def held_pages(self, link: WorkerLink, hashes: Sequence[bytes]) -> int:
+        indexed = self.indexed_pages(link)
+        return len(list(takewhile(lambda page: page in indexed or page in link.guesses, hashes)))
+
+    async def run(self) -> None:
+        async with self._tasks:
+            for address in self._given:
+                self._connect(address)
+            await (self.mirror.run() if self.mirror else asyncio.Event().wait())
+
+    def _connect(self, address: str) -> None:
+        if address not in self._addresses:
+            self._addresses.add(address)
+            self._tasks.create_task(self._keep_connected(address))
+
+    def _listed(self, address: str) -> bool:
+        entries = self.mirror.members.values() if self.mirror else ()
+        return address in self._given or any(entry.address == address for entry in entries)
+
+    async def _keep_connected(self, address: str) -> None:
+        async with open_channel(address) as channel:
+            while self._listed(address):
+                try:
+                    await self._attend(address, channel)
+                except* (*BROKEN, ConnectionError) as errors:
+                    self._lose(address, errors)
+                await asyncio.sleep(RETRY_SECONDS)
+            self._addresses.remove(address)
+            self.links.pop(address, None)
+
+    async def _attend(self, address: str, channel: grpc.aio.Channel) -> None:
+        watch: Any = MemberStub(channel).Watch(WatchRequest())
+        try:
+            link = self._make_link(address, channel, (await read(watch)).description)
+            await link.open()
+            self.links.pop(address, None)
+            self.links[address] = link
+            self.joined += 1
+            log.debug("%s joined from %s", link.id, address)
+            self._review()
+            async with asyncio.TaskGroup() as streams:
+                streams.create_task(link.run())
+                await link.follow(watch)
+        finally:
+            watch.cancel()
+
+    def _make_link(self, address: str, channel: grpc.aio.Channel, description: Description) -> Link:
+        if description.role == "tokenizer":
+            return TokenizerLink(address, channel, description)
+        info = description.worker
+        pages = info.pool_tokens // info.page_format.page_size if info.caches_prefixes else 0
+        guesses = Guesses(pages, GUESS_SECONDS if self.mirror else math.inf, self._clock)
+        kind = DecodeLink if description.role == "decode" else WorkerLink
+        return kind(address, channel, description, guesses)
+
+    def _lose(self, address: str, error: BaseException) -> None:
+        link = self.links.get(address)
+        if link is None or link.state == "dead":
+            return
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        link.state, link.reason = "dead", describe_failure(error)
+        log.warning("lost %s: %s", link.id, link.reason)
+        self._review()
+        link.fail_all(f"{link.id} was lost")
+
+    def _review(self) -> None:
+        living = [link for link in self.links.values() if link.state != "dead"]
+        workers = [link for link in living if isinstance(link, WorkerLink)]
+        if oldest := next((link for link in workers if isinstance(link, DecodeLink)), None):
+            self._standard, self._hasher = oldest.info, PageHasher(oldest.info.page_format)
+            for link in workers:
+                reason = mismatch(link.info.page_format, oldest.info.page_format)
+                if reason and reason != link.reason:
+                    log.error("%s does not match %s: its %s", link.id, oldest.id, reason)
+                link.state, link.reason = "refused" if reason else "ready", reason
+
+        ready = [link for link in workers if link.state == "ready"]
+        self.tokenizers = [link for link in living if isinstance(link, TokenizerLink)]
+        self.decodes = [link for link in ready if isinstance(link, DecodeLink)]
+        self.prefills = [link for link in ready if link.role == "prefill"]
+        lengths = (min(d.info.model.context_length, d.info.pool_tokens) for d in self.decodes)
+        self.max_length = min(lengths, default=self.max_length)
+        self.on_change()

@@ -1,0 +1,108 @@
+"""Calls to a tokenizer. The tokens of all running outputs travel in batches, on one stream."""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from baton.cluster.rpc import describe_failure
+from baton.protos import tokenizer_pb2 as pb
+from baton.protos.tokenizer_pb2_grpc import TokenizerStub
+from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.fleet.link import Link, converse
+from baton.services.router.request import Chat
+
+
+class Reader(Protocol):
+    def on_text(self, text: str, stop: pb.StopMatch | None) -> None: ...
+    def fail(self, message: str) -> None: ...
+
+
+class TokenizerLink(Link):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._stub: Any = TokenizerStub(self.channel)
+        self.vocabulary = pb.Vocabulary()
+        self.special_ids: set[int] = set()
+        self._readers: dict[int, Reader] = {}
+        self._batch, self._filled = pb.DecodeBatch(), asyncio.Event()
+        # The keys of each batch that has no reply yet.
+        self._sent: deque[Sequence[int]] = deque()
+
+    @property
+    def running(self) -> int:
+        return len(self._readers)
+
+    async def open(self) -> None:
+        self.vocabulary = await self._stub.GetVocabulary(pb.VocabularyRequest())
+        self.special_ids = set(self.vocabulary.special_ids)
+
+    def piece(self, token: int) -> bytes:
+        pieces = self.vocabulary.pieces
+        return pieces[token] if token < len(pieces) else b""
+
+    async def encode(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            request = pb.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
+        else:
+            conversation = pb.Conversation(
+                messages_json=json.dumps(prompt.messages),
+                template_kwargs_json=json.dumps(prompt.template_kwargs),
+                continue_final_message=prompt.continue_final_message,
+            )
+            request = pb.EncodeRequest(conversation=conversation)
+        return list((await answer(self._stub.Encode(request))).ids)
+
+    async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        request = pb.DetokenizeRequest(ids=ids, skip_special_tokens=skip_special_tokens)
+        return str((await answer(self._stub.Detokenize(request))).text)
+
+    def open_output(self, options: pb.OpenOutput, reader: Reader) -> None:
+        self._readers[options.key] = reader
+        self._batch.opens.append(options)
+
+    def feed(self, key: int, tokens: list[int], last: bool) -> None:
+        batch = self._batch
+        batch.keys.append(key)
+        batch.counts.append(len(tokens))
+        batch.ids.extend(tokens)
+        batch.last.append(last)
+        self._filled.set()
+
+    def close_output(self, key: int) -> None:
+        if self._readers.pop(key, None):
+            self._batch.closes.append(key)
+            self._filled.set()
+
+    def fail_all(self, message: str) -> None:
+        for reader in list(self._readers.values()):
+            reader.fail(message)
+
+    async def run(self) -> None:
+        await converse(self._stub.Decode(), self._next_batch, self._take)
+
+    async def _next_batch(self) -> pb.DecodeBatch:
+        await self._filled.wait()
+        self._filled.clear()
+        batch, self._batch = self._batch, pb.DecodeBatch()
+        self._sent.append(batch.keys)
+        return batch
+
+    def _take(self, reply: pb.DeltaBatch) -> None:
+        stops = {stop.feed: stop for stop in reply.stops}
+        for feed, (key, text) in enumerate(zip(self._sent.popleft(), reply.texts, strict=True)):
+            if reader := self._readers.get(key):
+                reader.on_text(text, stops.get(feed))
+
+
+async def answer(call: Any) -> Any:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+            raise unavailable(f"the tokenizer failed: {describe_failure(error)}") from None
+        field, _, problem = describe_failure(error).partition(": ")
+        raise RequestError(field, problem) from None

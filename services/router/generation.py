@@ -1,0 +1,170 @@
+"""One answer on its way: tokens from a decode worker, through a tokenizer, to the client."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from baton.protos import decode_pb2, generation_pb2, tokenizer_pb2
+from baton.services.router.admission import Admitted
+from baton.services.router.fleet.decode import DecodeLink
+from baton.services.router.fleet.link import WorkerLink
+from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.request import Chunk, Finish, Position, Request, Reuse, Sampling
+
+# A character has at most four bytes, so at most three tokens of the prompt can be its start.
+CONTEXT_TOKENS = 3
+
+
+class Observer(Protocol):
+    def progressed(self, generation: "Generation", tokens: int) -> None: ...
+    def finished(self, generation: "Generation") -> None: ...
+
+
+@dataclass(frozen=True)
+class Route:
+    decode: DecodeLink
+    tokenizer: TokenizerLink | None
+    prefill: WorkerLink | None
+    # What the prefill worker is expected to compute.
+    handoff_tokens: int
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        sampling: Sampling,
+        rid: str,
+        index: int,
+        deliver: Callable[[Chunk], None],
+        observer: Observer,
+    ) -> None:
+        self.request, self.sampling, self.rid = request, sampling, rid
+        self._deliver, self._observer = deliver, observer
+        self.prompt_ids: list[int] = []
+        self.prompt_scores: list[Position] = []
+        self.reuse = Reuse()
+        # All that is final so far, and the part of it that has not been delivered.
+        self.answer, self._undelivered = Chunk(index), Chunk(index)
+        self.started = self.last_token = self.ended = 0.0
+        self.route: Route | None = None
+        self._key = 0
+        self._interval = (sampling.stream_interval or 1) if request.stream else math.inf
+        self._booked = 0
+        # Steps whose text the tokenizer has not sent yet.
+        self._untexted: deque[Chunk] = deque()
+
+    def start(self, admitted: Admitted, submit: decode_pb2.Submit, route: Route) -> None:
+        self.prompt_ids, self.route, self._key = admitted.prompt_ids, route, submit.attempt
+        self._book(route.handoff_tokens)
+        if route.tokenizer:
+            options = tokenizer_pb2.OpenOutput(
+                key=self._key,
+                context=self.prompt_ids[-CONTEXT_TOKENS:],
+                stop=self.sampling.stop_strings,
+                min_tokens=self.sampling.min_new_tokens,
+                keep_stop=self.sampling.no_stop_trim,
+                skip_special_tokens=self.sampling.skip_special_tokens,
+            )
+            route.tokenizer.open_output(options, self)
+        route.decode.submit(submit, self)
+
+    def piece(self, token: int) -> bytes:
+        return self.route.tokenizer.piece(token) if self.route and self.route.tokenizer else b""
+
+    def is_special(self, token: int) -> bool:
+        return bool(
+            self.route and self.route.tokenizer and token in self.route.tokenizer.special_ids
+        )
+
+    def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
+        self._book(0)
+        chunk = Chunk(self.answer.index, token_ids=tokens)
+        if note:
+            self._read_note(note, chunk)
+        if tokens or chunk.finish:
+            self._find_text(chunk)
+
+    def on_text(self, text: str, stop: tokenizer_pb2.StopMatch | None) -> None:
+        chunk = self._untexted.popleft()
+        chunk.text = text
+        if stop:
+            del chunk.token_ids[stop.tokens :], chunk.scores[stop.tokens :]
+            chunk.finish = Finish("stop", stop.text)
+        self._settle(chunk)
+
+    def abort(self, message: str) -> None:
+        """Ends it after the tokens that have arrived, unless its end is among them."""
+        if self.answer.finish or (self._untexted and self._untexted[-1].finish):
+            return
+        if self.route:
+            self.route.decode.abort(self._key)
+        self._find_text(Chunk(self.answer.index, finish=Finish("abort", message=message)))
+
+    def fail(self, message: str, status: int | None = 503) -> None:
+        """Ends it at once."""
+        if not self.answer.finish:
+            self._settle(Chunk(self.answer.index, finish=Finish("abort", None, message, status)))
+
+    def _read_note(self, note: decode_pb2.Note, chunk: Chunk) -> None:
+        if logprobs := self.request.logprobs:
+            first = (logprobs.prompt_start or 0) + 1 + len(self.prompt_scores)
+            scored = self.prompt_ids[first : first + len(note.prompt_scores.chosen)]
+            self.prompt_scores += read_scores(note.prompt_scores, scored, logprobs.token_ids)
+            chunk.scores = read_scores(note.output_scores, chunk.token_ids, logprobs.token_ids)
+        if note.HasField("reuse"):
+            reuse = note.reuse
+            self.reuse = Reuse(reuse.device_tokens, reuse.peer_tokens, reuse.preemptions)
+        match note.finish.reason:
+            case generation_pb2.Finish.STOP:
+                chunk.finish = Finish("stop", note.finish.token_id)
+            case generation_pb2.Finish.LENGTH:
+                chunk.finish = Finish("length")
+            case generation_pb2.Finish.ABORT:
+                chunk.finish = Finish("abort", message=note.finish.message, status=503)
+
+    def _find_text(self, chunk: Chunk) -> None:
+        if not (self.route and self.route.tokenizer):
+            self._settle(chunk)
+            return
+        trimmed = chunk.finish and chunk.finish.reason == "stop" and not self.sampling.no_stop_trim
+        self._untexted.append(chunk)
+        tokens = chunk.token_ids[:-1] if trimmed else chunk.token_ids
+        self.route.tokenizer.feed(self._key, tokens, last=chunk.finish is not None)
+
+    def _settle(self, chunk: Chunk) -> None:
+        if chunk.token_ids:
+            self._observer.progressed(self, len(chunk.token_ids))
+        self.answer.extend(chunk)
+        self._undelivered.extend(chunk)
+        if chunk.finish:
+            self._let_go()
+            self._observer.finished(self)
+        if chunk.finish or len(self._undelivered.token_ids) >= self._interval:
+            self._deliver(self._undelivered)
+            self._undelivered = Chunk(self.answer.index)
+
+    def _let_go(self) -> None:
+        self._book(0)
+        if self.route:
+            self.route.decode.abort(self._key)
+            if self.route.tokenizer:
+                self.route.tokenizer.close_output(self._key)
+
+    def _book(self, tokens: int) -> None:
+        if tokens != self._booked and self.route and self.route.prefill:
+            self.route.prefill.booked_tokens += tokens - self._booked
+            self._booked = tokens
+
+
+def read_scores(
+    scores: decode_pb2.Scores, tokens: Sequence[int], asked_ids: Sequence[int]
+) -> list[Position]:
+    top = list(zip(scores.top_ids, scores.top, strict=True))
+    width, asked = len(top) // max(len(tokens), 1), iter(scores.asked)
+    return [
+        Position(chosen, top[n * width : (n + 1) * width], [(t, next(asked)) for t in asked_ids])
+        for n, chosen in enumerate(zip(tokens, scores.chosen, strict=True))
+    ]

@@ -1,0 +1,153 @@
+"""The public gRPC door."""
+
+import contextlib
+import json
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from baton.cluster.rpc import Context
+from baton.protos import router_pb2 as pb
+from baton.protos.generation_pb2 import Finish, SamplingParams, TokenIds
+from baton.protos.router_pb2_grpc import RouterServicer
+from baton.services.router.access import Level, allows
+from baton.services.router.errors import RequestError
+from baton.services.router.generation import Generation
+from baton.services.router.request import (
+    Chunk,
+    Logprobs,
+    Position,
+    Prompt,
+    Request,
+    Scored,
+    namespace,
+    read_chat,
+)
+from baton.services.router.router import Router
+
+NAMES = {
+    "top_logprobs_num": "logprobs.top",
+    "token_ids_logprob": "logprobs.token_ids",
+    "logprob_start_len": "logprobs.prompt_start",
+    "chat_template_kwargs": "template_kwargs_json",
+}
+CODES = {400: grpc.StatusCode.INVALID_ARGUMENT, 503: grpc.StatusCode.UNAVAILABLE}
+REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORT}
+
+
+class RouterService(RouterServicer):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    @contextlib.asynccontextmanager
+    async def _door(self, context: Context, level: Level = Level.NORMAL) -> AsyncIterator[None]:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        if not allows(self._router.settings, level, metadata.get("authorization", "")):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "a wrong or missing API key")
+        try:
+            yield
+        except RequestError as error:
+            await context.abort(CODES[error.status], str(error.renamed(NAMES))[:1000])
+
+    async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with (
+            self._door(context),
+            self._router.call([read_request(self._router, message)]) as call,
+        ):
+            sent = [0] * len(call.generations)
+            async for chunk in call.chunks():
+                reply = write_response(call.generations[chunk.index], chunk, sent[chunk.index])
+                sent[chunk.index] = reply.usage.completion_tokens
+                await context.write(reply)
+
+    async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> TokenIds:
+        async with self._door(context):
+            return TokenIds(ids=await self._router.dispatcher.encode(read_prompt(message)))
+
+    async def Detokenize(self, message: TokenIds, context: Context) -> pb.Text:
+        async with self._door(context):
+            return pb.Text(text=await self._router.detokenize("ids", list(message.ids), True))
+
+    async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        async with self._door(context, Level.ADMIN):
+            if message.rid:
+                self._router.dispatcher.abort(message.rid)
+            return pb.AbortResponse()
+
+    async def GetModel(self, message: pb.GetModelRequest, context: Context) -> pb.Model:
+        async with self._door(context):
+            roster = self._router.roster
+            size = roster.standard.model.vocab_size
+            return pb.Model(
+                name=self._router.model_name, max_tokens=roster.max_length, vocab_size=size
+            )
+
+
+def read_prompt(message: Any) -> Prompt:
+    match message.WhichOneof("prompt"):
+        case "text":
+            return str(message.text)
+        case "input_ids":
+            return list(message.input_ids.ids)
+        case None:
+            raise RequestError("prompt", "none is set")
+    chat = message.chat
+    try:
+        variables = {**json.loads(chat.template_kwargs_json or "{}")}
+    except (ValueError, TypeError, RecursionError):
+        raise RequestError("template_kwargs_json", "must be a JSON object") from None
+    messages = [{"role": turn.role, "content": turn.content} for turn in chat.messages]
+    return read_chat(messages, variables, chat.continue_final_message)
+
+
+def read_params(params: SamplingParams) -> dict[str, Any]:
+    given = {field.name: value for field, value in params.ListFields()}
+    containers = {"logit_bias": dict, "stop": list, "stop_token_ids": list}
+    return given | {name: kind(given[name]) for name, kind in containers.items() if name in given}
+
+
+def read_request(router: Router, message: pb.GenerateRequest) -> Request:
+    asked = message.logprobs
+    start = asked.prompt_start if asked.HasField("prompt_start") else None
+    logprobs = Logprobs(asked.top, list(asked.token_ids), start)
+    return Request(
+        rid=message.rid or uuid.uuid4().hex,
+        prompt=read_prompt(message),
+        sampling=read_params(message.sampling),
+        route_defaults=router.chat_defaults() if message.HasField("chat") else {},
+        logprobs=logprobs if message.HasField("logprobs") else None,
+        cache_salt=namespace(message.cache_salt, ""),
+        stream=True,
+    )
+
+
+def write_response(generation: Generation, chunk: Chunk, sent: int) -> pb.GenerateResponse:
+    def logprob(scored: Scored) -> pb.Logprob:
+        return pb.Logprob(token_id=scored[0], logprob=scored[1], piece=generation.piece(scored[0]))
+
+    def position(at: Position) -> pb.TokenLogprobs:
+        top, asked = map(logprob, at.top), map(logprob, at.asked)
+        return pb.TokenLogprobs(chosen=logprob(at.chosen), top=top, asked=asked)
+
+    reply = pb.GenerateResponse(
+        rid=generation.request.rid,
+        index=chunk.index,
+        text=chunk.text,
+        token_ids=chunk.token_ids,
+        logprobs=map(position, chunk.scores),
+        prompt_logprobs=map(position, () if sent else generation.prompt_scores),
+        usage=pb.Usage(
+            prompt_tokens=len(generation.prompt_ids),
+            completion_tokens=sent + len(chunk.token_ids),
+            cached_tokens=generation.reuse.cached_tokens,
+        ),
+    )
+    if finish := chunk.finish:
+        reply.finish.reason, reply.finish.message = REASONS[finish.reason], finish.message
+        if isinstance(finish.matched, int):
+            reply.finish.token_id = finish.matched
+        elif finish.matched is not None:
+            reply.finish.text = finish.matched
+    return reply

@@ -1,0 +1,1 @@
+"""The HTTP gateway: SGLang's and OpenAI's dialects."""

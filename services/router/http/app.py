@@ -1,0 +1,85 @@
+"""The route table: who may call what, and in which shape errors go back."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from itertools import product
+
+from aiohttp import web
+from aiohttp.typedefs import Handler as Next
+
+from baton.services.router.access import Level, allows
+from baton.services.router.errors import RequestError
+from baton.services.router.http import chat, completions, control, generate, tokens
+from baton.services.router.http.exchange import native_error, openai_error, reply
+from baton.services.router.router import Router
+
+log = logging.getLogger(__name__)
+
+BODY_BYTES = 64 << 20
+
+Handler = Callable[[Router, web.Request], Awaitable[web.StreamResponse]]
+
+
+@dataclass(frozen=True)
+class Route:
+    methods: str
+    paths: str
+    handler: Handler
+    level: Level = Level.NORMAL
+
+
+ROUTES = (
+    Route("POST PUT", "/generate", generate.generate),
+    Route("POST", "/v1/completions", completions.complete),
+    Route("POST", "/v1/chat/completions", chat.complete),
+    Route("GET", "/v1/models", control.models),
+    Route("GET", "/v1/models/{id:.+}", control.model),
+    Route("POST", "/tokenize /v1/tokenize", tokens.tokenize),
+    Route("POST", "/detokenize /v1/detokenize", tokens.detokenize),
+    Route("GET", "/model_info /get_model_info", control.model_info),
+    Route("GET", "/server_info /get_server_info", control.server_info),
+    Route("GET HEAD", "/health", control.health, Level.OPEN),
+    Route("GET HEAD", "/health_generate", control.health_generate, Level.OPEN),
+    Route("GET HEAD", "/ready", control.ready, Level.OPEN),
+    Route("GET", "/metrics", control.metrics, Level.OPEN),
+    Route("GET", "/workers", control.workers, Level.ADMIN),
+    Route("GET POST", "/flush_cache", control.flush_cache, Level.ADMIN),
+    Route("POST", "/abort_request", control.abort_request, Level.ADMIN),
+)
+
+
+def make_app(router: Router) -> web.Application:
+    root = f"/{router.settings.fastapi_root_path.strip('/')}".rstrip("/")
+    routes: dict[web.AbstractRoute, Route] = {}
+
+    async def enter(request: web.Request) -> web.StreamResponse:
+        route = routes[request.match_info.route]
+        return await route.handler(router, request)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Next) -> web.StreamResponse:
+        route = routes.get(request.match_info.route)
+        level = (
+            route.level if route else Level.OPEN if request.method == "OPTIONS" else Level.NORMAL
+        )
+        try:
+            if not allows(router.settings, level, request.headers.get("Authorization", "")):
+                raise RequestError(None, "Unauthorized", 401)
+            return await handler(request)
+        except RequestError as refusal:
+            error = refusal
+        except web.HTTPException as refusal:
+            error = RequestError(None, refusal.text or refusal.reason, refusal.status)
+        except Exception:
+            log.exception("a request failed")
+            error = RequestError(None, "the router failed; its log says why", 500)
+        is_openai = request.path.startswith(("/v1/", f"{root}/v1/"))
+        return reply(openai_error(error) if is_openai else native_error(error), error.status)
+
+    app = web.Application(middlewares=[guard], client_max_size=BODY_BYTES)
+    # A proxy may or may not strip its prefix.
+    for prefix, route in product({"", root}, ROUTES):
+        for path, method in product(route.paths.split(), route.methods.split()):
+            routes[app.router.add_route(method, prefix + path, enter)] = route
+    return app

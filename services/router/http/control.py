@@ -1,0 +1,99 @@
+"""The routes that report on the server or act on it."""
+
+import os
+
+from aiohttp import web
+from msgspec import Struct
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from baton.services.router import info
+from baton.services.router.errors import RequestError, convert
+from baton.services.router.http.exchange import Json, openai_error, read_body, reply
+from baton.services.router.router import Router
+
+
+class Abort(Struct):
+    rid: str = ""
+    abort_all: bool = False
+
+
+def card(router: Router) -> Json:
+    return {
+        "id": router.model_name,
+        "object": "model",
+        "created": int(router.started),
+        "owned_by": "sglang",
+        "root": router.model_name,
+        "parent": None,
+        "max_model_len": router.roster.max_length,
+    }
+
+
+async def models(router: Router, request: web.Request) -> web.Response:
+    # Clients poll this to learn when they can start.
+    router.require_serving()
+    return reply({"object": "list", "data": [card(router)]})
+
+
+async def model(router: Router, request: web.Request) -> web.Response:
+    if (name := request.match_info["id"]) == router.model_name:
+        return reply(card(router))
+    error = RequestError("model", f"{name!a} is not served here", 404)
+    return reply(openai_error(error, "model_not_found"), 404)
+
+
+async def model_info(router: Router, request: web.Request) -> web.Response:
+    return reply(info.model_info(router))
+
+
+async def server_info(router: Router, request: web.Request) -> web.Response:
+    return reply(info.server_info(router))
+
+
+async def workers(router: Router, request: web.Request) -> web.Response:
+    return reply(info.workers(router))
+
+
+async def ready(router: Router, request: web.Request) -> web.Response:
+    return web.Response(status=200 if router.ready else 503)
+
+
+async def health_generate(router: Router, request: web.Request) -> web.Response:
+    timeout = float(os.environ.get("SGLANG_HEALTH_CHECK_TIMEOUT", 20))
+    return web.Response(status=200 if await router.healthy(timeout) else 503)
+
+
+async def health(router: Router, request: web.Request) -> web.Response:
+    generates = os.environ.get("SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION", "").lower()
+    return await (ready if generates in ("0", "false") else health_generate)(router, request)
+
+
+async def metrics(router: Router, request: web.Request) -> web.Response:
+    # Until the model's name is known, there is nothing to label series with.
+    text = (
+        await router.dispatcher.metrics.exposition(router.model_name)
+        if router.roster.max_length
+        else b""
+    )
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def flush_cache(router: Router, request: web.Request) -> web.Response:
+    try:
+        timeout = float(request.query.get("timeout", 0))
+    except ValueError:
+        timeout = -1
+    if not 0 <= timeout <= 86400:
+        raise RequestError("timeout", "must be from 0 to 86400 seconds")
+    try:
+        await router.flush_cache(timeout)
+    except RequestError as error:
+        return web.Response(text=f"The cache was not flushed: {error}\n", status=400)
+    return web.Response(text="Cache flushed.\n")
+
+
+async def abort_request(router: Router, request: web.Request) -> web.Response:
+    body = convert(await read_body(request, json_only=False), Abort)
+    if body.rid or body.abort_all:
+        router.dispatcher.abort("" if body.abort_all else body.rid)
+    return web.Response()

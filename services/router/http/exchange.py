@@ -1,0 +1,130 @@
+"""Reading JSON bodies, and writing JSON, event streams and errors in each dialect's shape."""
+
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Callable
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from baton.services.router.errors import RequestError
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+# Fields that several routes know and that we cannot honour, with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "lora_path": ("", [None]),
+    "priority": (0,),
+    "session_id": (),
+    "session_params": ({},),
+    "custom_logit_processor": ("",),
+    "custom_labels": ({},),
+    "return_hidden_states": (False,),
+    "return_routed_experts": (False,),
+    "routed_dp_rank": (0,),
+    "bootstrap_host": (),
+    "bootstrap_port": (),
+    "bootstrap_room": (),
+}
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+async def read_body(request: web.Request, json_only: bool = True) -> Json:
+    """Nulls at the top are left out, since clients send them for absent values."""
+    if json_only and request.content_type != "application/json":
+        raise RequestError("Content-Type", "must be application/json")
+    if request.headers.get("X-Data-Parallel-Rank", "0") != "0":
+        raise RequestError("X-Data-Parallel-Rank", "this version of Baton does not support it")
+    try:
+        # Python's parser takes NaN, so that the check of that field can name it.
+        body = json.loads(await request.read())
+        if not isinstance(body, dict):
+            raise RequestError(None, "the body must be a JSON object", malformed=True)
+        broken = [key for key, value in body.items() if has_half_character([key, value])]
+    except (ValueError, RecursionError) as error:
+        raise RequestError(None, f"the body is not valid JSON: {error}", malformed=True) from None
+    if broken:
+        raise RequestError(ascii(broken[0]).strip("'"), "holds half of a surrogate pair")
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def has_half_character(value: Any) -> bool:
+    return bool(SURROGATE.search(json.dumps(value, ensure_ascii=False)))
+
+
+def split_batch(field: str, value: str | list[Any]) -> tuple[list[Any], bool]:
+    """The prompts in a text, a list of ids, or a list of either; and whether it was a batch."""
+    kinds = set(map(type, value)) if isinstance(value, list) else set()
+    if len(kinds) > 1:
+        raise RequestError(field, "all items must be of one type", malformed=True)
+    is_batch = bool(kinds - {int})
+    return list(value) if is_batch else [value], is_batch
+
+
+def request_ids(rid: str | list[str], count: int, is_batch: bool) -> list[str]:
+    if isinstance(rid, str):
+        return [f"{rid}_{index}" for index in range(count)] if is_batch else [rid]
+    return per_item("rid", rid, count)
+
+
+def per_item(field: str, value: T | list[T], count: int) -> list[T]:
+    """One value for all items of a batch, or one for each."""
+    if not isinstance(value, list):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(field, f"has {len(value)} items, but there are {count} prompts")
+    return value
+
+
+def reply(content: Any, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(content)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def stream(
+    request: web.Request, events: AsyncIterator[Json], describe: Callable[[RequestError], Json]
+) -> web.StreamResponse:
+    headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+    response = web.StreamResponse(headers=headers)
+    with contextlib.suppress(ConnectionError):  # The client has left.
+        await response.prepare(request)
+        try:
+            async for event in events:
+                await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
+        except RequestError as error:
+            await response.write(b"data: %b\n\n" % msgspec.json.encode({"error": describe(error)}))
+        await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+def flat_error(error: RequestError) -> Json:
+    phrase = HTTPStatus(error.status).phrase
+    return {
+        "object": "error",
+        "message": str(error),
+        "type": phrase
+        if error.malformed
+        else phrase.replace(" ", "").removesuffix("Error") + "Error",
+        "param": error.field,
+        "code": error.status,
+    }
+
+
+def openai_error(error: RequestError, code: str | None = None) -> Json:
+    """SGLang's flat keys, and OpenAI's object beside them."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    nested = {"message": str(error), "type": kind, "param": error.field, "code": code}
+    return flat_error(error) | {"error": nested}
+
+
+def native_error(error: RequestError) -> Json:
+    plain = error.malformed or error.status == HTTPStatus.UNAUTHORIZED
+    return {"error": str(error) if plain else {"message": str(error)}}
+
+
+def native_stream_error(error: RequestError) -> Json:
+    return {"message": str(error), "type": "server_error", "code": error.status, "retryable": True}

@@ -1,0 +1,184 @@
+"""SGLang's /generate."""
+
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from baton.services.router.dispatcher import Call
+from baton.services.router.errors import RequestError, convert, take_unsupported
+from baton.services.router.generation import Generation
+from baton.services.router.http import exchange
+from baton.services.router.http.exchange import Json, per_item, request_ids, split_batch
+from baton.services.router.request import (
+    Chunk,
+    Count,
+    Finish,
+    Logprobs,
+    Position,
+    Request,
+    Scored,
+    namespace,
+)
+from baton.services.router.router import Router
+
+UNSUPPORTED = exchange.UNSUPPORTED | {
+    "input_embeds": (),
+    "image_data": ([],),
+    "video_data": ([],),
+    "audio_data": ([],),
+    "require_reasoning": (False,),
+    "routing_key": ("",),
+}
+Start = Annotated[int, Meta(ge=-1)]
+
+
+class Body(Struct):
+    text: str | list[str] | None = None
+    input_ids: list[int | list[int]] | None = None
+    sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
+    rid: str | list[str] = ""
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: Start | list[Start] = -1
+    top_logprobs_num: Count | list[Count] = 0
+    token_ids_logprob: list[int | list[int]] = []
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+    cache_salt: str | list[str] = ""
+    extra_key: str | list[str] = ""
+    log_metrics: bool = True
+
+
+async def generate(router: Router, request: web.Request) -> web.StreamResponse:
+    values = await exchange.read_body(request, json_only=False)
+    take_unsupported(values, UNSUPPORTED)
+    body = convert(values, Body)
+    requests, is_batch = read_requests(body)
+    async with router.call(requests) as call:
+        writer = Writer(router, body.return_text_in_logprobs, body.return_prompt_token_ids)
+        many = is_batch or len(call.generations) > 1
+        if body.stream:
+            events = writer.events(call, many)
+            return await exchange.stream(request, events, exchange.native_stream_error)
+        await call.wait()
+        results = [writer.result(g, g.answer, g.answer) for g in call.generations]
+        return exchange.reply(results if many else results[0])
+
+
+def read_requests(body: Body) -> tuple[list[Request], bool]:
+    if body.text is not None and body.input_ids is None:
+        field, prompts, is_batch = "text", *split_batch("text", body.text)
+    elif body.input_ids is not None and body.text is None:
+        field, prompts, is_batch = "input_ids", *split_batch("input_ids", body.input_ids)
+    else:
+        raise RequestError("text", "give either text or input_ids")
+    if prompts == [[]]:
+        raise RequestError(field, "the prompt is empty")
+
+    def each(name: str) -> list[Any]:
+        return per_item(name, getattr(body, name), len(prompts))
+
+    asked, asked_for_each = split_batch("token_ids_logprob", body.token_ids_logprob)
+    asked = per_item(
+        "token_ids_logprob", asked if asked_for_each else asked * len(prompts), len(prompts)
+    )
+    scoring = each("return_logprob"), each("top_logprobs_num"), asked, each("logprob_start_len")
+    logprobs = [
+        Logprobs(top, ids, None if start < 0 else start) if wanted else None
+        for wanted, top, ids, start in zip(*scoring, strict=True)
+    ]
+    rids = request_ids(body.rid or uuid.uuid4().hex, len(prompts), is_batch)
+    salts = map(namespace, each("cache_salt"), each("extra_key"))
+    items = zip(rids, prompts, each("sampling_params"), logprobs, salts, strict=True)
+    return [
+        Request(rid, prompt, sampling, {}, scores, salt, body.stream, counted=body.log_metrics)
+        for rid, prompt, sampling, scores, salt in items
+    ], is_batch
+
+
+class Writer:
+    def __init__(self, router: Router, with_text: bool = False, with_prompt: bool = False) -> None:
+        self._settings = router.settings
+        self._with_text = with_text and not router.settings.skip_tokenizer_init
+        self._with_prompt = with_prompt
+
+    async def events(self, call: Call, indexed: bool) -> AsyncIterator[Json]:
+        sent = [Chunk(index) for index in range(len(call.generations))]
+        async for chunk in call.chunks():
+            so_far = sent[chunk.index]
+            so_far.extend(chunk)
+            shown = chunk if self._settings.incremental_streaming_output else so_far
+            event = self.result(call.generations[chunk.index], shown, so_far)
+            yield event | {"index": chunk.index} if indexed else event
+
+    def result(self, generation: Generation, shown: Chunk, so_far: Chunk) -> Json:
+        """`shown` is all of `so_far`, or its last part."""
+        result: Json = {} if self._settings.skip_tokenizer_init else {"text": shown.text}
+        result |= {"output_ids": shown.token_ids, "meta_info": self.meta(generation, shown, so_far)}
+        return result | {"prompt_token_ids": generation.prompt_ids} if self._with_prompt else result
+
+    def meta(self, generation: Generation, shown: Chunk, so_far: Chunk) -> Json:
+        meta: Json = {
+            "id": generation.rid,
+            "finish_reason": finish_reason(so_far.finish, len(so_far.token_ids)),
+            "prompt_tokens": len(generation.prompt_ids),
+            "completion_tokens": len(so_far.token_ids),
+            "reasoning_tokens": 0,
+            "cached_tokens": generation.reuse.cached_tokens,
+            "cached_tokens_details": cached_details([generation]),
+            "weight_version": self._settings.weight_version,
+            "num_retractions": generation.reuse.preemptions,
+        }
+        if so_far.finish:
+            meta["e2e_latency"] = generation.ended - generation.started
+        if options := generation.request.logprobs:
+            start, scores = options.prompt_start, generation.prompt_scores
+            is_first = len(shown.token_ids) == len(so_far.token_ids)
+            unscored = generation.prompt_ids[start : start + 1] if start is not None else []
+            meta |= self._scores(
+                generation, "input", *((unscored, scores) if is_first else ([], []))
+            )
+            meta |= self._scores(generation, "output", [], shown.scores)
+            meta["output_token_logprobs_length"] = len(so_far.scores)
+        return meta
+
+    def _scores(
+        self, generation: Generation, side: str, unscored: list[int], scores: Sequence[Position]
+    ) -> Json:
+        """`unscored` is the first token of the scored part of a prompt."""
+
+        def entry(token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+            text = generation.piece(token).decode(errors="replace") if self._with_text else None
+            return logprob, token, text
+
+        def lists(rows: list[list[Scored]]) -> list[Any]:
+            return [None] * len(unscored) + [[entry(*scored) for scored in row] for row in rows]
+
+        options = generation.request.logprobs
+        chosen = [*(entry(token, None) for token in unscored), *(entry(*p.chosen) for p in scores)]
+        result = {f"{side}_token_logprobs": chosen}
+        if options and options.top:
+            result[f"{side}_top_logprobs"] = lists([p.top for p in scores])
+        if options and options.token_ids:
+            result[f"{side}_token_ids_logprobs"] = lists([p.asked for p in scores])
+        return result
+
+
+def finish_reason(finish: Finish | None, length: int) -> Json | None:
+    if finish is None:
+        return None
+    details: dict[str, Json] = {
+        "stop": {"matched": finish.matched},
+        "length": {"length": length, "ignored_stop": None},
+        "abort": {"message": finish.message},
+    }
+    return {"type": finish.reason} | details[finish.reason]
+
+
+def cached_details(generations: Sequence[Generation]) -> Json | None:
+    device = sum(generation.reuse.device_tokens for generation in generations)
+    peer = sum(generation.reuse.peer_tokens for generation in generations)
+    return {"device": device, "host": 0, "peer": peer} if device or peer else None

@@ -1,0 +1,145 @@
+"""What OpenAI's two completion routes share: fields, usage, and the frame around choices."""
+
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from baton.services.router.dispatcher import Call
+from baton.services.router.errors import RequestError, take_unsupported
+from baton.services.router.generation import Generation
+from baton.services.router.http import exchange
+from baton.services.router.http.exchange import Json
+from baton.services.router.http.generate import cached_details
+from baton.services.router.request import UNSUPPORTED_SAMPLING, Chunk, Request, Sampling
+from baton.services.router.router import Router
+
+UNSUPPORTED = exchange.UNSUPPORTED | UNSUPPORTED_SAMPLING | {"response_format": ({"type": "text"},)}
+# Sampling's fields that OpenAI names otherwise.
+RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class Body(Struct, kw_only=True):
+    model: str = "default"
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    rid: str | list[str] = ""
+    cache_salt: str | list[str] = ""
+    extra_key: str | list[str] = ""
+    return_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    return_cached_tokens_details: bool = False
+
+
+async def read_values(
+    router: Router, request: web.Request, unsupported: Mapping[str, tuple[Any, ...]]
+) -> Json:
+    values = await exchange.read_body(request)
+    take_unsupported(values, {**UNSUPPORTED, **unsupported})
+    model = values.get("model")
+    if isinstance(model, str) and ":" in model and model != router.model_name:
+        raise RequestError("model", "this version of Baton has no adapters to name after a colon")
+    return values
+
+
+def pick_sampling(values: Json, names: Mapping[str, str]) -> Json:
+    given = {field: values.get(names.get(field, field)) for field in Sampling.__struct_fields__}
+    return {field: value for field, value in given.items() if value is not None}
+
+
+class Responder:
+    """A route gives the objects' names and the shape of a choice."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, router: Router, body: Body, response_id: str) -> None:
+        self.router, self._body = router, body
+        model = router.model_name if body.model == "default" else body.model
+        self._head = {"id": response_id, "created": int(time.time()), "model": model}
+
+    async def prepare(self, call: Call) -> None:
+        """Runs before anything is sent."""
+
+    def content(self, generation: Generation, chunk: Chunk, first: bool) -> Json:
+        raise NotImplementedError
+
+    def opening(self, index: int) -> Iterator[Json]:
+        """Streamed choices that come before any text."""
+        return iter(())
+
+    async def respond(
+        self, request: web.Request, requests: Sequence[Request], names: Mapping[str, str]
+    ) -> web.StreamResponse:
+        try:
+            async with self.router.call(requests) as call:
+                await self.prepare(call)
+                if self._body.stream:
+                    return await exchange.stream(request, self._events(call), exchange.flat_error)
+                await call.wait()
+                choices = [self._choice(g, g.answer, first=True) for g in call.generations]
+                counts = [len(g.answer.token_ids) for g in call.generations]
+                frame: Json = {"object": self.whole_object, "choices": choices}
+                frame |= {"usage": usage(call.by_prompt, sum(counts))} | self._trailer(call)
+                return exchange.reply(self._head | frame)
+        except RequestError as error:
+            raise error.renamed(names) from None
+
+    async def _events(self, call: Call) -> AsyncIterator[Json]:
+        options, head = self._body.stream_options, self._head | {"object": self.chunk_object}
+        counts = [0] * len(call.generations)
+        async for chunk in call.chunks():
+            generation, first = call.generations[chunk.index], not counts[chunk.index]
+            choices = list(self.opening(chunk.index)) if first else []
+            counts[chunk.index] += len(chunk.token_ids)
+            if first or chunk.text or chunk.scores or chunk.finish or self._body.return_token_ids:
+                choices.append(self._choice(generation, chunk, first))
+            continuous = options.continuous_usage_stats
+            so_far = usage([[generation]], counts[chunk.index]) if continuous else None
+            for choice in choices:
+                yield head | {"choices": [choice], "usage": so_far}
+        trailer = self._trailer(call)
+        # Clients that did not ask for it index the choices of every event.
+        if options.include_usage or "sglext" in trailer:
+            total = usage(call.by_prompt, sum(counts)) if options.include_usage else None
+            yield head | {"choices": [], "usage": total} | trailer
+
+    def _choice(self, generation: Generation, chunk: Chunk, first: bool) -> Json:
+        body, finish = self._body, chunk.finish
+        choice = {"index": chunk.index} | self.content(generation, chunk, first)
+        choice["finish_reason"] = finish and finish.reason
+        choice["matched_stop"] = finish and finish.matched
+        if body.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        if first and (body.return_token_ids or body.return_prompt_token_ids):
+            choice["prompt_token_ids"] = generation.prompt_ids
+        return choice
+
+    def _trailer(self, call: Call) -> Json:
+        trailer: Json = {"metadata": {"weight_version": self.router.settings.weight_version}}
+        if self._body.return_cached_tokens_details:
+            details = cached_details([first for first, *_ in call.by_prompt])
+            trailer["sglext"] = {"cached_tokens_details": details}
+        return trailer
+
+
+def usage(by_prompt: Sequence[Sequence[Generation]], completion_tokens: int) -> Json:
+    """A prompt counts once, however many answers it has."""
+    prompt_tokens = sum(len(answers[0].prompt_ids) for answers in by_prompt)
+    cached = sum(answers[0].reuse.cached_tokens for answers in by_prompt)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "reasoning_tokens": 0,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": 0},
+    }

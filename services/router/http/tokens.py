@@ -1,0 +1,53 @@
+"""/tokenize and /detokenize."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+from msgspec import Struct
+
+from baton.services.router.errors import RequestError, convert
+from baton.services.router.http.exchange import read_body, reply, split_batch
+from baton.services.router.request import Prompt, read_chat
+from baton.services.router.router import Router
+
+
+class Tokenize(Struct):
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool = True
+    messages: Any = None
+    tools: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+
+
+class Detokenize(Struct):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+async def tokenize(router: Router, request: web.Request) -> web.Response:
+    body = convert(await read_body(request), Tokenize)
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("prompt", "give either prompt or messages")
+    prompts: list[Prompt]
+    if body.prompt is None:
+        variables = body.chat_template_kwargs | ({"tools": body.tools} if body.tools else {})
+        prompts = [read_chat(body.messages, variables, body.continue_final_message)]
+    else:
+        prompts = [*body.prompt] if isinstance(body.prompt, list) else [body.prompt]
+    encode = router.dispatcher.encode
+    tokens = await asyncio.gather(*(encode(p, body.add_special_tokens) for p in prompts))
+    counts = list(map(len, tokens))
+    result = (tokens, counts) if isinstance(body.prompt, list) else (tokens[0], counts[0])
+    return reply(
+        {"tokens": result[0], "count": result[1], "max_model_len": router.roster.max_length}
+    )
+
+
+async def detokenize(router: Router, request: web.Request) -> web.Response:
+    body = convert(await read_body(request), Detokenize)
+    lists, is_batch = split_batch("tokens", body.tokens)
+    skip = body.skip_special_tokens
+    texts = await asyncio.gather(*(router.detokenize("tokens", ids, skip) for ids in lists))
+    return reply({"text": texts if is_batch else texts[0]})

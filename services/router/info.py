@@ -1,0 +1,159 @@
+"""What the router says about the model, itself and the other services."""
+
+import json
+import os
+import shlex
+from dataclasses import fields
+from typing import Any
+
+from baton import __version__
+from baton.cluster.rpc import advertised_host
+from baton.config.flags import option_name, to_text
+from baton.config.host import GB, is_wildcard, join_address
+from baton.config.settings import Settings
+from baton.services.router.admission import PROMPT_MARGIN
+from baton.services.router.fleet.link import Link, WorkerLink
+from baton.services.router.fleet.roster import Roster
+from baton.services.router.router import Router
+
+Json = dict[str, Any]
+
+
+def model_info(router: Router) -> Json:
+    settings, roster, model = router.settings, router.roster, router.roster.standard.model
+    tokenizer_paths = (link.vocabulary.tokenizer_path for link in roster.tokenizers)
+    return {
+        "model_path": model.model_path,
+        "served_model_name": router.model_name,
+        "tokenizer_path": next(tokenizer_paths, model.model_path),
+        "is_generation": True,
+        "preferred_sampling_params": settings.preferred_sampling_params,
+        "weight_version": settings.weight_version,
+        "load_format": model.load_format,
+        "reasoning_parser": None,
+        "tool_call_parser": None,
+        # The router is one whole server to its clients, however it is split inside.
+        "disaggregation_mode": "null",
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "model_type": model.model_type,
+        "architectures": list(model.architectures),
+    }
+
+
+def kv_transport(roster: Roster) -> str:
+    workers = [*roster.decodes, *roster.prefills]
+    return "nixl" if all(link.info.kv_transport == "nixl" for link in workers) else "grpc"
+
+
+def server_info(router: Router) -> Json:
+    settings, roster, standard = router.settings, router.roster, router.roster.standard
+    identity = model_info(router)
+    resolved = {
+        **{key: identity[key] for key in ("model_path", "served_model_name", "tokenizer_path")},
+        "port": settings.port_for("router"),
+        "grpc_port": settings.public_grpc_port,
+        "device": "cpu",
+        "kernel_backend": standard.numerics.partition("-")[0],
+        "dtype": standard.page_format.dtype,
+        "page_size": standard.page_format.page_size,
+        "context_length": standard.model.context_length,
+        "kv_transport": kv_transport(roster),
+    }
+    states = [
+        {
+            "last_gen_throughput": link.status.throughput,
+            "effective_max_running_requests_per_dp": link.info.max_running_requests,
+            "memory_usage": {
+                "weight": round(link.info.weight_bytes / GB, 2),
+                "kvcache": round(link.info.pool_bytes / GB, 2),
+                "token_capacity": link.info.pool_tokens,
+            },
+        }
+        for link in roster.decodes
+    ]
+    return (
+        settings.redacted()
+        | resolved
+        | {
+            "version": __version__,
+            "cache_index": "redis" if roster.mirror else "none",
+            "max_total_num_tokens": standard.pool_tokens,
+            "max_req_len": roster.max_length,
+            "max_req_input_len": roster.max_length - PROMPT_MARGIN,
+            "launch_command": launch_command(settings),
+            "startup_time": router.startup_seconds,
+            "kv_events": None,
+            "internal_states": states,
+        }
+    )
+
+
+def launch_command(settings: Settings) -> str:
+    """A command that sets the same flags, with no secret in it."""
+    words = ["baton", "serve" if settings.wait_for_services else "router"]
+    for flag, value in zip(fields(settings), settings.redacted().values(), strict=True):
+        if value != flag.default:
+            values = (
+                value if isinstance(value, tuple) else [] if value is True else [to_text(value)]
+            )
+            words += [option_name(flag), *values]
+    return shlex.join(words)
+
+
+def workers(router: Router) -> list[Json]:
+    own = {
+        "id": router.id,
+        "role": "router",
+        "host": advertised_host(router.settings),
+        "pid": os.getpid(),
+        "state": "ready" if router.phase == "serving" else router.phase,
+        "running": sum(map(len, router.dispatcher.running.values())),
+    }
+    return [own, *(describe(link, router.roster) for link in router.roster.links.values())]
+
+
+def describe(link: Link, roster: Roster) -> Json:
+    row: Json = {
+        "id": link.id,
+        "role": link.role,
+        "host": link.description.host,
+        "pid": link.description.pid,
+        "state": link.state,
+        "running": link.running if link.state != "dead" else 0,
+        "address": link.address,
+        "reason": link.reason or None,
+    }
+    if isinstance(link, WorkerLink):
+        row["numerics"], row["kv_transport"] = link.info.numerics, link.info.kv_transport
+        row["indexed_pages"] = len(roster.indexed_pages(link))
+    return row
+
+
+def banner(router: Router) -> str:
+    """What start-up chose, and a first request to paste."""
+    settings, roster, standard = router.settings, router.roster, router.roster.standard
+    host = "127.0.0.1" if is_wildcard(settings.host) else settings.host
+    url = f"http://{join_address(host, settings.port_for('router'))}"
+    body: Json
+    if not roster.tokenizers:
+        path, body = "/generate", {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 8}}
+    elif roster.tokenizers[0].vocabulary.has_chat_template:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        path, body = "/v1/chat/completions", {"messages": question, "max_tokens": 64}
+    else:
+        path, body = "/v1/completions", {"prompt": "The capital of France is"}
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    counts = len(roster.tokenizers), len(roster.prefills), len(roster.decodes)
+    return f"""\
+Baton serves {router.model_name}
+  topology      router, {counts[0]} tokenizer, {counts[1]} prefill, {counts[2]} decode
+  kernels       {standard.numerics} on the CPU, in {standard.page_format.dtype}
+  memory        {standard.weight_bytes / GB:.2f} GB of weights; for each worker up to \
+{standard.pool_bytes / GB:.2f} GB of KV ({standard.pool_tokens} tokens)
+  KV transport  {kv_transport(roster)}
+  cache index   {"redis" if roster.mirror else "none"}
+  HTTP          {url}
+  gRPC          {join_address(host, settings.public_grpc_port)}
+
+curl {url}{path}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"""

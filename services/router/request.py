@@ -1,0 +1,184 @@
+"""The one request that every dialect turns into, and the pieces of its answer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from baton.services.router.errors import RequestError, convert, take_unsupported
+
+Count = Annotated[int, Meta(ge=0)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
+    "json_schema": ("",),
+    "regex": ("",),
+    "ebnf": ("",),
+    "structural_tag": ("",),
+    "stop_regex": ("", []),
+    "custom_params": ({},),
+    "beam_width": (1,),
+    "watermark": (False,),
+}
+
+
+class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
+    """Under SGLang's names."""
+
+    # None is the rest of the context.
+    max_new_tokens: Count | None = 128
+    min_new_tokens: Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = -1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = {}
+    sampling_seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    n: Annotated[int, Meta(ge=1, le=4096)] = 1
+    stop: str | Annotated[list[str], Meta(max_length=32)] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    # Text is the tokens' own bytes, so this changes nothing, as with SGLang's fast tokenizers.
+    spaces_between_special_tokens: bool = True
+    stream_interval: Annotated[int, Meta(ge=1)] | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-6
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+
+def read_sampling(*layers: Mapping[str, Any]) -> Sampling:
+    """Later layers win. A null is an absent value, except for max_new_tokens."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        given = {k: v for k, v in layer.items() if v is not None or k == "max_new_tokens"}
+        if given.pop("use_remaining_context", False):
+            given.setdefault("max_new_tokens", None)
+        values |= given
+    take_unsupported(values, UNSUPPORTED_SAMPLING)
+    sampling = convert(values, Sampling)
+    if sampling.top_k == 0 and not sampling.greedy:
+        raise RequestError("top_k", "must be -1 (off) or at least 1")
+    return sampling
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+
+
+Prompt = str | Chat | list[int]
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    role: Annotated[str, Meta(min_length=1)]
+    content: str | list[Part] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class Conversation(Struct):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+
+
+def read_chat(messages: Any, template_kwargs: dict[str, Any], continue_final: bool) -> Chat:
+    """Checks the keys that every template reads, and passes the others on."""
+    for index, message in enumerate(convert({"messages": messages}, Conversation).messages):
+        for part in message.content if isinstance(message.content, list) else ():
+            if part.type != "text" or part.text is None:
+                problem = f"this model takes only text parts with a text, not {part.type!r}"
+                raise RequestError(f"messages[{index}].content", problem)
+    return Chat(messages, template_kwargs, continue_final)
+
+
+def namespace(cache_salt: str, extra_key: str) -> str:
+    """One salt for both fields, which no other pair of values has."""
+    return json.dumps([cache_salt, extra_key]) if cache_salt or extra_key else ""
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    top: int = 0
+    token_ids: Sequence[int] = ()
+    # Prompt tokens after this position are scored too.
+    prompt_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    rid: str
+    prompt: Prompt
+    # What the client gave, and what its route assumes. Both are under Sampling's names.
+    sampling: Mapping[str, Any]
+    route_defaults: Mapping[str, Any] = field(default_factory=dict)
+    logprobs: Logprobs | None = None
+    cache_salt: str = ""
+    stream: bool = False
+    # Whether it shows in the request metrics, and in the request log.
+    counted: bool = True
+    logged: bool = True
+
+
+# A token's id and its log-probability.
+Scored = tuple[int, float]
+
+
+@dataclass(frozen=True)
+class Position:
+    chosen: Scored
+    top: list[Scored]
+    asked: list[Scored]
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: Literal["stop", "length", "abort"]
+    matched: int | str | None = None
+    message: str = ""
+    # For an abort that is the server's fault.
+    status: int | None = None
+
+
+@dataclass(frozen=True)
+class Reuse:
+    device_tokens: int = 0
+    peer_tokens: int = 0
+    preemptions: int = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.device_tokens + self.peer_tokens
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The next part of one answer."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[Position] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def extend(self, later: "Chunk") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.scores += later.scores
+        self.finish = later.finish

@@ -1,0 +1,76 @@
+"""--log-requests: one line when a request starts, and one when each of its answers ends."""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from baton.config.errors import StartupError
+from baton.config.settings import Settings
+from baton.services.router.admission import Admitted
+from baton.services.router.generation import Generation
+from baton.services.router.request import Chat, Request, Sampling
+
+# At level 2, this many characters from each end of a text.
+EXCERPT = 1024
+
+
+class RequestLog:
+    def __init__(self, settings: Settings) -> None:
+        self._level, self._format = settings.log_requests_level, settings.log_requests_format
+        targets = settings.log_requests_target if settings.log_requests else ()
+        self._handlers = [open_target(target) for target in targets]
+
+    def received(self, request: Request, sampling: Sampling, admitted: Admitted) -> None:
+        if not (self._handlers and request.logged):
+            return
+        fields: dict[str, Any] = {"rid": request.rid, "prompt_tokens": len(admitted.prompt_ids)}
+        if self._level >= 1:
+            fields["sampling_params"] = msgspec.to_builtins(sampling)
+        if self._level >= 2:
+            prompt = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
+            fields["prompt"] = self._cut(prompt if isinstance(prompt, str) else json.dumps(prompt))
+        self._write("request.received", fields)
+
+    def finished(self, generation: Generation) -> None:
+        if not (self._handlers and generation.request.logged and generation.answer.finish):
+            return
+        fields = {
+            "rid": generation.rid,
+            "finish_reason": generation.answer.finish.reason,
+            "completion_tokens": len(generation.answer.token_ids),
+            "cached_tokens": generation.reuse.cached_tokens,
+            "seconds": round(generation.ended - generation.started, 3),
+        }
+        if self._level >= 2:
+            fields["text"] = self._cut(generation.answer.text)
+        self._write("request.finished", fields)
+
+    def _cut(self, text: str) -> str:
+        whole = self._level == 3 or len(text) <= 2 * EXCERPT
+        return text if whole else f"{text[:EXCERPT]} ... {text[-EXCERPT:]}"
+
+    def _write(self, event: str, fields: dict[str, Any]) -> None:
+        """Every value is written as JSON, so that a client's text cannot start a line."""
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        if self._format == "json":
+            line = json.dumps({"timestamp": now, "event": event} | fields)
+        else:
+            line = " ".join([now, event, *(f"{k}={json.dumps(v)}" for k, v in fields.items())])
+        for handler in self._handlers:
+            handler.handle(logging.makeLogRecord({"msg": line}))
+
+
+def open_target(target: str) -> logging.Handler:
+    if target == "stdout":
+        return logging.StreamHandler(sys.stdout)
+    try:
+        Path(target).mkdir(parents=True, exist_ok=True)
+        return logging.FileHandler(Path(target) / f"requests-{os.getpid()}.log")
+    except OSError as error:
+        raise StartupError(f"--log-requests-target {target}: {error.strerror}") from None

@@ -1,0 +1,124 @@
+"""The router as its doors see it: its state, its health, and the calls that act on the cluster."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal
+
+from baton.cluster.rpc import BROKEN, describe_failure
+from baton.config.settings import Settings
+from baton.protos.member_pb2 import FlushCacheRequest
+from baton.services.router.admission import check_ids
+from baton.services.router.dispatcher import Call, Dispatcher
+from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.fleet.link import WorkerLink
+from baton.services.router.fleet.roster import Roster
+from baton.services.router.request import Request
+
+POLL_SECONDS = 0.05
+# A worker waits for its last step before it flushes.
+FLUSH_SECONDS = 60.0
+
+
+class Router:
+    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+        self.settings, self._clock = settings, clock
+        self.id = f"router-{uuid.uuid4().hex[:8]}"
+        self.started, self.startup_seconds = time.time(), 0.0
+        self.phase: Literal["starting", "serving", "draining"] = "starting"
+        self.roster = Roster(settings, clock)
+        self.dispatcher = Dispatcher(settings, self.roster, clock)
+
+    @property
+    def staffed(self) -> bool:
+        roster = self.roster
+        return bool(roster.decodes and (roster.tokenizers or self.settings.skip_tokenizer_init))
+
+    @property
+    def ready(self) -> bool:
+        return self.phase == "serving" and self.staffed
+
+    @property
+    def model_name(self) -> str:
+        return self.settings.served_model_name or self.roster.standard.model.model_path
+
+    def chat_defaults(self) -> dict[str, Any]:
+        from_model = self.settings.sampling_defaults == "model"
+        defaults = dict(self.roster.standard.model.sampling_defaults) if from_model else {}
+        # transformers writes 0 for no top-k.
+        return defaults | {"top_k": int(defaults.get("top_k", 0)) or -1, "max_new_tokens": None}
+
+    def require_serving(self) -> None:
+        if self.phase != "serving":
+            raise unavailable(f"the server is {self.phase}")
+
+    def call(self, requests: Sequence[Request]) -> AbstractAsyncContextManager[Call]:
+        self.require_serving()
+        return self.dispatcher.call(requests)
+
+    async def detokenize(self, field: str, ids: list[int], skip_special_tokens: bool) -> str:
+        check_ids(field, ids, self.roster.standard.model.vocab_size)
+        return await self.dispatcher.tokenizer(field).detokenize(ids, skip_special_tokens)
+
+    async def start(self) -> None:
+        """Returns once enough services have joined, and a trial request has passed."""
+        while self.phase == "starting":
+            await asyncio.sleep(POLL_SECONDS)
+            if self.staffed and self.roster.joined >= self.settings.wait_for_services:
+                with contextlib.suppress(RequestError):
+                    if not self.settings.skip_server_warmup:
+                        await self._probe()
+                    self.phase, self.startup_seconds = "serving", time.time() - self.started
+
+    async def healthy(self, timeout: float) -> bool:
+        """Whether a token comes in time. Any request's will do, so that a busy server passes."""
+        if not self.ready:
+            return False
+        asked, probe = self._clock(), asyncio.create_task(self._probe())
+        try:
+            while not probe.done() and self.dispatcher.last_output < asked:
+                if self._clock() > asked + timeout:
+                    return False
+                await asyncio.wait([probe], timeout=POLL_SECONDS)
+            return not probe.done() or probe.exception() is None
+        finally:
+            probe.cancel()
+
+    async def _probe(self) -> None:
+        sampling = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
+        request = Request(uuid.uuid4().hex, [0], sampling, counted=False, logged=False)
+        async with self.dispatcher.call([request]) as call:
+            await call.wait()
+
+    async def wait_until_idle(self, timeout: float) -> bool:
+        """Probes do not count."""
+        deadline, running = self._clock() + timeout, self.dispatcher.running
+        while any(answer.request.logged for answers in running.values() for answer in answers):
+            if self._clock() >= deadline:
+                return False
+            await asyncio.sleep(POLL_SECONDS)
+        return True
+
+    async def flush_cache(self, timeout: float) -> None:
+        async def flush(link: WorkerLink) -> None:
+            try:
+                request = FlushCacheRequest(timeout_seconds=timeout)
+                await link.member.FlushCache(request, timeout=timeout + FLUSH_SECONDS)
+            except BROKEN as error:
+                raise RequestError(None, f"{link.id}: {describe_failure(error)}") from None
+            link.guesses.clear()
+
+        if not await self.wait_until_idle(timeout):
+            raise RequestError(None, "requests are running; wait for them with ?timeout=SECONDS")
+        await asyncio.gather(*map(flush, [*self.roster.decodes, *self.roster.prefills]))
+
+    async def drain(self, timeout: float) -> None:
+        self.phase = "draining"
+        await self.wait_until_idle(timeout)
+        for answer in [
+            answer for answers in self.dispatcher.running.values() for answer in answers
+        ]:
+            answer.fail("the server is shutting down")

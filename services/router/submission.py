@@ -1,0 +1,46 @@
+"""Writes an admitted request as the Submit that a decode worker takes."""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from baton.protos.decode_pb2 import Submit
+from baton.protos.generation_pb2 import LogprobOptions, SamplingParams
+from baton.protos.member_pb2 import ModelInfo
+from baton.services.router.admission import Admitted
+from baton.services.router.request import Request, Sampling
+
+
+def derive_seed(seed: int, choice: int) -> int:
+    """The first choice keeps the seed. Hashing keeps the others off the neighbouring seeds."""
+    digest = blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True) if choice else seed
+
+
+def write_submit(
+    request: Request,
+    sampling: Sampling,
+    admitted: Admitted,
+    model: ModelInfo,
+    tokenizer_ends: Iterable[int],
+) -> Submit:
+    """All but the attempt, the seed and the source."""
+    ends = () if sampling.ignore_eos else (*model.eos_token_ids, *tokenizer_ends)
+    params = SamplingParams(
+        max_new_tokens=admitted.max_new_tokens,
+        min_new_tokens=sampling.min_new_tokens,
+        temperature=0 if sampling.greedy else sampling.temperature,
+        top_k=min(sampling.top_k, model.vocab_size),
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=sampling.logit_bias,
+        stop_token_ids=[*sampling.stop_token_ids, *(n for n in ends if n < model.vocab_size)],
+    )
+    return Submit(
+        prompt_ids=admitted.prompt_ids,
+        sampling=params,
+        logprobs=LogprobOptions(**vars(request.logprobs)) if request.logprobs else None,
+        cache_salt=request.cache_salt,
+    )

@@ -1,0 +1,1 @@
+"""The tokenizer service: chat templates, text to ids and back, and stop strings."""

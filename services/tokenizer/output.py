@@ -1,0 +1,59 @@
+"""Turns one running output into text that never has to be taken back."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.protos.tokenizer_pb2 import OpenOutput
+
+
+@dataclass(frozen=True)
+class Stop:
+    text: str
+    # Of the tokens just fed, those up to the one that completed it.
+    tokens: int
+
+
+class OutputText:
+    def __init__(self, options: OpenOutput, pieces: Sequence[bytes], special: set[int]) -> None:
+        self._pieces = pieces
+        self._skipped = special if options.skip_special_tokens else set()
+        self._stops, self._keep_stop = list(options.stop), options.keep_stop
+        self._protected_tokens = options.min_tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for token in options.context:
+            self._decode(token)
+        # Text that may yet become a stop string.
+        self._held = ""
+
+    def feed(self, tokens: Sequence[int], last: bool) -> tuple[str, Stop | None]:
+        """A character that is still unfinished after the last token is left out."""
+        text = self._held
+        for count, token in enumerate(tokens, 1):
+            searched = len(text)
+            text += self._decode(token)
+            self._protected_tokens -= 1
+            if self._protected_tokens < 0 and (found := self._first_stop(text, searched)):
+                end, start = found
+                return text[: end if self._keep_stop else start], Stop(text[start:end], count)
+        sure = len(text) if last else self._sure_length(text)
+        self._held = text[sure:]
+        return text[:sure], None
+
+    def _decode(self, token: int) -> str:
+        # A model's vocabulary may be padded past its tokenizer's.
+        if token in self._skipped or token >= len(self._pieces):
+            return ""
+        return self._decoder.decode(self._pieces[token])
+
+    def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
+        """The end and start of the stop string that is completed first, after `searched`."""
+        starts = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops)
+        return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
+
+    def _sure_length(self, text: str) -> int:
+        for at in range(len(text) if self._stops else 0):
+            rest = text[at:]
+            if any(stop.startswith(rest) for stop in self._stops):
+                return at
+        return len(text)
