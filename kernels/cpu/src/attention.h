@@ -37,7 +37,7 @@ void weigh_tile(float* sums, Index stride, const float* weights, const T* const*
       BATON_UNROLL
       for (int v = 0; v < 2 * S; v++) {
         Words words = load<Words>(values[key] + at + v / kPerWord<T> * kPerWord<T> * kLanes);
-        tile[r][v] = multiply_add(weight, widen<T>(words, v % 2), tile[r][v]);
+        tile[r][v] = multiply_add(weight, widen<T, 2 * R * S>(words, v % 2), tile[r][v]);
       }
     }
   }

@@ -46,14 +46,12 @@ void multiply_tile(const Product<X>& p, Index row, Index panel) {
     if constexpr (std::is_same_v<X, float>) {
       BATON_UNROLL
       for (int part = 0; part < kPerWord<W>; part++) {
-        // Load the words again for the second part, since no register is left to keep them in.
-        asm volatile("" ::: "memory");
         BATON_UNROLL
         for (int r = 0; r < R; r++) {
           Floats input = splat(x[r * p.x_stride + part]);
           BATON_UNROLL
           for (int v = 0; v < V; v++)
-            sums[r][v] = multiply_add(input, widen<W>(weights(v), part), sums[r][v]);
+            sums[r][v] = multiply_add(input, widen<W, R * V>(weights(v), part), sums[r][v]);
         }
       }
     } else {

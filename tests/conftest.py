@@ -1,0 +1,81 @@
+"""Models and servers that tests share. Each server starts when it is first needed."""
+
+import os
+
+import pytest
+
+from tests.rig import models
+from tests.rig.servers import Server, redis_server, without_redis_or_nixl
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if "slow" in i.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("BATON_")]:
+        del os.environ[name]
+    os.environ["BATON_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("weights"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random Llama with a byte-level tokenizer."""
+    return models.save_random(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return models.save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def redis():
+    with redis_server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The README's server."""
+    with Server.launch(models.from_hub(models.SMOL)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def split(tiny):
+    """Hands every prompt off, in chunks of 64 tokens, into a pool of 512."""
+    flags = "--handoff always --chunked-prefill-size 64 --max-total-tokens 512"
+    with Server.launch(tiny, f"{flags} --dtype bfloat16 --served-model-name tiny") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def whole(tiny):
+    """The plain path that `split` is compared with: no hand-off, chunk, reuse or preemption."""
+    flags = "--prefill-workers 0 --chunked-prefill-size -1 --disable-radix-cache"
+    with Server.launch(tiny, f"{flags} --dtype bfloat16") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted(scripted_model):
+    """Says models.SCRIPT, has room for two requests at a time, and a context of 32,768."""
+    flags = "--handoff always --max-running-requests 2 --chunked-prefill-size 16"
+    with Server.launch(scripted_model, flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def bare(tmp_path_factory):
+    """Real GPT-2, which has no chat template, on a machine with neither Redis nor NIXL."""
+    environment = without_redis_or_nixl(tmp_path_factory.mktemp("bare"))
+    with Server.launch(models.from_hub(models.GPT2), "", environment) as server:
+        yield server

@@ -1,0 +1,216 @@
+"""Fills between workers, over real gRPC and real NIXL."""
+
+import asyncio
+import functools
+from dataclasses import replace
+
+import pytest
+
+from baton.engine.request import Logprobs, Request, Reuse, Sampling, Source
+from tests.rig import models
+from tests.rig.engines import eventually, generate, run, series, settle, worker
+from tests.rig.servers import free_port
+
+PROMPT = models.token_ids(200, seed=0)
+REQUEST = Request(PROMPT, 20, Sampling(temperature=1.0, seed=7), logprobs=Logprobs(top=2))
+FLAGS = {"dtype": "bfloat16", "chunked_prefill_size": 32}
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda **given: asyncio.run(asyncio.wait_for(test(**given), 60)))
+
+
+@pytest.fixture(scope="module")
+def unsplit(tiny):
+    return run(tiny, [REQUEST], **FLAGS)[0][0]
+
+
+def ask(decode, source, request=REQUEST, **options):
+    return generate(decode.engine, replace(request, source=Source(source.address, **options)))
+
+
+def received(member, transport="nixl"):
+    return series(member, "baton:kv_received_pages_total", transport=transport)
+
+
+def computed(member):
+    return member.engine.scheduler.counts.computed_tokens
+
+
+def fallbacks(member, reason):
+    return series(member, "baton:fill_fallbacks_total", reason=reason)
+
+
+def hold_back_writes(sender, after):
+    """Later writes wait for the returned event, and are then really made."""
+    transport, gate, calls = sender.fills.transport, asyncio.Event(), []
+
+    async def push(*arguments, real=transport.push):
+        calls.append(arguments)
+        if len(calls) > after:
+            await gate.wait()
+        return await real(*arguments)
+
+    transport.push = push
+    return gate, calls
+
+
+@pytest.mark.parametrize(
+    ("sends", "takes", "way"), [("nixl",) * 3, ("grpc", "nixl", "grpc"), ("nixl", "grpc", "grpc")]
+)
+@in_loop
+async def test_handed_off_equals_unsplit(tiny, unsplit, sends, takes, way):
+    async with (
+        worker("prefill", tiny, kv_transport=sends, **FLAGS) as prefill,
+        worker("decode", tiny, kv_transport=takes, **FLAGS) as decode,
+    ):
+        answer = await ask(decode, prefill)
+        assert (answer, answer.reuse) == (unsplit, Reuse())
+        assert (received(decode, way), computed(prefill), computed(decode)) == (12, 192, 8 + 19)
+        assert prefill.engine.scheduler.counts.generated_tokens == 0
+        await settle(prefill.engine)
+        await settle(decode.engine)
+        assert series(prefill, "sglang:kv_transfer_total_mb_count") == 1
+
+
+@in_loop
+async def test_chunks_are_pushed_while_prefill_goes_on(tiny):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        transport, progress = prefill.fills.transport, []
+
+        def push(peer, blocks, targets, real=transport.push):
+            progress.append((computed(prefill), len(targets)))
+            return real(peer, blocks, targets)
+
+        transport.push = push
+        await ask(decode, prefill, Request(models.token_ids(961, seed=1), 1))
+        assert progress[0][0] < 960
+        assert [pages for _, pages in progress] == [2] * 30
+
+
+@in_loop
+async def test_only_missing_pages_travel_in_either_direction(tiny, unsplit):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        await generate(decode.engine, Request(PROMPT[:80], 0))
+        answer = await ask(decode, prefill)
+        assert (answer, answer.reuse) == (unsplit, Reuse(device_tokens=80))
+        # Prefill fetched the five pages that decode held, and computed only the other seven.
+        assert (received(prefill), computed(prefill), received(decode)) == (5, 7 * 16, 7)
+
+        assert await decode.engine.flush_cache(5)
+        answer = await ask(decode, prefill)
+        assert (answer, answer.reuse) == (unsplit, Reuse(peer_tokens=192))
+        assert computed(prefill) == 7 * 16
+
+
+@in_loop
+async def test_a_decode_worker_gives_a_peer_what_it_has_and_computes_nothing(tiny, unsplit):
+    async with worker("decode", tiny, **FLAGS) as holder, worker("decode", tiny, **FLAGS) as decode:
+        await generate(holder.engine, Request(PROMPT[:100], 0))
+        answer = await ask(decode, holder, cached_pages=99)
+        assert (answer, answer.reuse) == (unsplit, Reuse(peer_tokens=96))
+        assert (computed(holder), fallbacks(decode, "broken")) == (100, 0)
+
+
+@in_loop
+async def test_a_short_extension_of_a_held_prefix_stays_and_a_cold_prompt_goes(tiny):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        for length, pages in ((15, 0), (17, 1), (79, 1), (128, 4)):
+            await ask(decode, prefill, Request(PROMPT[:length], 1), min_tokens=64)
+            assert received(decode) == pages
+
+
+@in_loop
+async def test_a_prefix_shared_by_a_burst_is_computed_and_sent_once(tiny):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        requests = [Request(PROMPT[:160] + models.token_ids(17, n), 1) for n in range(1, 7)]
+        await asyncio.gather(*(ask(decode, prefill, request) for request in requests))
+        assert (computed(prefill), received(decode)) == (160 + 6 * 16, 10 + 6)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ({"dtype": "float32"}, "dtype is bfloat16, not float32"),
+        ({"page_size": 32}, "page_size is 16, not 32"),
+        ({"load_format": "dummy"}, "weights is"),
+        ({"json_model_override_args": {"rms_norm_eps": 0.1}}, "config is"),
+    ],
+)
+@in_loop
+async def test_a_mismatched_peer_is_refused_by_name(tiny, unsplit, caplog, flags, named):
+    async with (
+        worker("prefill", tiny, **FLAGS | flags) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        assert await ask(decode, prefill) == unsplit
+        assert (fallbacks(decode, "mismatch"), received(decode), computed(prefill)) == (1, 0, 0)
+        assert f"refuses {decode.description.id}, whose {named}" in caplog.text
+
+
+@in_loop
+async def test_a_sender_that_is_short_of_pages_or_gone_is_a_miss(tiny, unsplit):
+    async with worker("decode", tiny, disable_radix_cache=True, **FLAGS) as decode:
+        async with worker("prefill", tiny, max_total_tokens=64, **FLAGS) as prefill:
+            assert await ask(decode, prefill) == unsplit
+        assert await ask(decode, prefill) == unsplit
+        assert (fallbacks(decode, "refused"), fallbacks(decode, "broken")) == (1, 1)
+
+
+@in_loop
+async def test_a_peer_that_restarts_at_its_address_is_written_to_afresh(tiny, unsplit):
+    port = free_port()
+    async with worker("prefill", tiny, **FLAGS) as prefill:
+        for _ in range(2):
+            async with worker("decode", tiny, port=port, **FLAGS) as decode:
+                assert (await ask(decode, prefill), received(decode)) == (unsplit, 12)
+
+
+@in_loop
+async def test_a_stalled_fill_is_computed_elsewhere_and_its_late_write_harms_nothing(tiny, unsplit):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, fill_timeout=2, **FLAGS) as decode,
+    ):
+        gate, _ = hold_back_writes(prefill, after=1)
+        answer = await ask(decode, prefill)
+        assert (answer, answer.reuse) == (unsplit, Reuse())
+        assert (fallbacks(decode, "timeout"), received(decode)) == (1, 2)
+        assert series(decode, "baton:kv_quarantined_tokens") == 32
+        gate.set()
+        await settle(decode.engine)
+        await settle(prefill.engine)
+        assert await generate(decode.engine, REQUEST) == unsplit
+
+
+@in_loop
+async def test_pages_of_an_aborted_fill_wait_for_the_write_in_flight(tiny):
+    other = Request(models.token_ids(200, seed=3), 20, logprobs=Logprobs())
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        gate, calls = hold_back_writes(prefill, after=0)
+        asking = asyncio.create_task(ask(decode, prefill))
+        await eventually(lambda: calls)
+        asking.cancel()
+        await eventually(lambda: decode.engine.scheduler.paging.quarantined == 2)
+        before = await generate(decode.engine, other)
+        assert decode.engine.scheduler.paging.quarantined == 2
+        gate.set()
+        await settle(decode.engine)
+        await settle(prefill.engine)
+        after = await generate(decode.engine, other)
+        assert (after, after.reuse.device_tokens) == (before, 192)

@@ -1,0 +1,1 @@
+"""What tests are built from: models, in-process engines, and real servers."""

@@ -1,0 +1,96 @@
+"""Engines and workers inside the test's own process."""
+
+import asyncio
+import contextlib
+import os
+from dataclasses import dataclass, field
+
+from baton.config.settings import Settings
+from baton.engine.assembly import assemble
+from baton.engine.request import Reuse
+from baton.engine.worker import Worker
+
+
+def settings_for(model, **flags):
+    usual = {"weight_cache_dir": os.environ["BATON_WEIGHT_CACHE_DIR"], "max_total_tokens": 8192}
+    return Settings(model_path=str(model), **usual | flags)
+
+
+@dataclass
+class Answer:
+    """Two answers are equal when their tokens and all their logprobs are, to the bit."""
+
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    finish: str | None = None
+    reuse: Reuse = field(default=Reuse(), compare=False)
+
+    def take(self, output):
+        self.tokens += output.tokens
+        self.scores += rows(output.scores) if output.scores else []
+        self.prompt_scores += [row for part in output.prompt_scores for row in rows(part)]
+        self.reuse, self.finish = output.reuse or self.reuse, output.finish
+
+
+def rows(scores):
+    """For each position: (chosen, top ids, top, asked)."""
+    return list(zip(*(array.tolist() for array in vars(scores).values()), strict=True))
+
+
+async def generate(engine, request):
+    answer, outputs = Answer(), asyncio.Queue()
+    job = engine.submit(request, sink=outputs.put_nowait)
+    try:
+        while not answer.finish:
+            for output in await outputs.get():
+                answer.take(output)
+    finally:
+        engine.abort(job)
+    return answer
+
+
+async def settle(engine):
+    """Waits for the engine to be idle, with every page back."""
+    cache = engine.scheduler.paging.cache
+    await eventually(lambda: engine.scheduler.idle and cache.available == cache.capacity)
+
+
+async def eventually(condition, seconds=20):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def run(model, *rounds, **flags):
+    """Runs each round's requests together on one new engine. Returns the answers and the counts."""
+
+    async def main():
+        engine = assemble(settings_for(model, **flags)).engine
+        async with asyncio.TaskGroup() as group:
+            loop, answers = group.create_task(engine.run()), []
+            for requests in rounds:
+                answers += await asyncio.gather(*(generate(engine, r) for r in requests))
+            await settle(engine)
+            loop.cancel()
+        return answers, engine.scheduler.counts
+
+    return asyncio.run(main())
+
+
+@contextlib.asynccontextmanager
+async def worker(role, model, **flags):
+    """With a real gRPC server and a real NIXL agent."""
+    member = Worker(role, settings_for(model, **{"port": 0} | flags))
+    await member.server.start()
+    async with asyncio.TaskGroup() as group:
+        loop = group.create_task(member.engine.run())
+        try:
+            yield member
+        finally:
+            loop.cancel()
+            await member.server.stop()
+
+
+def series(member, name, **labels):
+    return member.metrics.get_sample_value(name, labels) or 0
