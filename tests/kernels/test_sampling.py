@@ -12,7 +12,7 @@ USUAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "prompt_length":
 HISTORY = [0, 1, 1, 2, 2, 2]
 
 
-def draw(ops, logits, position=len(HISTORY), bias=None, stops=(), **settings):
+def draw(ops, logits, position=6, bias=None, stops=(), **settings):
     """One token for each row, whose seed is its index."""
     count, vocab = logits.shape
     state = SamplingState.allocate(count, 64, vocab)

@@ -31,7 +31,7 @@ def wait_for(condition, seconds=30):
 
 
 def free_port():
-    """A free port whose successor is free too, below the range that connections take theirs from."""
+    """A free port whose successor is free too, below those that connections take."""
     free_port.last = getattr(free_port, "last", 20000 + os.getpid() % 4000 * 2) + 2
     try:
         for port in (free_port.last, free_port.last + 1):

@@ -85,7 +85,7 @@ class Responder(openai.Responder):
             scores[:0] = None, *generation.prompt_scores
 
         def name(token: int) -> str:
-            return token_name(generation.piece(token))
+            return piece_name(generation.piece(token)) or f"token_id:{token}"
 
         content["logprobs"] = {
             "tokens": list(map(name, tokens)),
@@ -97,7 +97,7 @@ class Responder(openai.Responder):
         return content
 
 
-def token_name(piece: bytes) -> str:
+def piece_name(piece: bytes) -> str:
     try:
         return piece.decode()
     except UnicodeDecodeError:

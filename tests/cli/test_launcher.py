@@ -1,0 +1,164 @@
+"""Starting and stopping."""
+
+import http.server
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+
+import psutil
+import pytest
+
+from tests.rig.servers import BATON, Server, free_port, generate_body, wait_for
+
+
+def refusal(*arguments, port=None, **environment):
+    """The one line that a failed start ends with."""
+    command = [*BATON, "serve", *map(str, arguments), "--port", str(port or free_port())]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    progress = ("router ", "tokenizer ", "prefill ", "decode ")
+    lines = [
+        line for line in (done.stdout + done.stderr).splitlines() if not line.startswith(progress)
+    ]
+    assert done.returncode in (1, 2) and len(lines) == 1, lines
+    return lines[0]
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        codes = {
+            "gated": (403, "GatedRepo"),
+            "missing": (404, "RepoNotFound"),
+            "old": (404, "RevisionNotFound"),
+        }
+        status, code = next(value for key, value in codes.items() if key in self.path)
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["some/gated"], "some/gated is gated"),
+        (["--model-path", "some/missing"], "some/missing is neither a folder nor a model"),
+        (["--model", "./no/such/folder"], "is neither a folder nor a model"),
+        (["some/model", "--revision", "old"], "has no revision old"),
+        ([], "name a model"),
+        (["x", "--page-size", "0"], "--page-size: must be above 0"),
+        (["x", "--device", "cuda"], "--device: must be one of auto, cpu"),
+    ],
+)
+def test_a_wrong_model_or_flag(hub, arguments, message):
+    assert message in refusal(*arguments, HF_ENDPOINT=hub)
+
+
+def test_no_network():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        assert "cannot be reached" in refusal("some/model", HF_ENDPOINT=endpoint)
+
+
+def test_an_unsupported_architecture(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["T5Model"]}))
+    assert "unsupported architecture T5Model" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(("offset", "flag"), [(0, "--port"), (1, "--grpc-port")])
+def test_a_busy_port(tiny, offset, flag):
+    port = free_port()
+    with socket.create_server(("127.0.0.1", port + offset)):
+        assert refusal(tiny, port=port).endswith(f"already in use; choose another {flag}")
+
+
+def test_too_little_memory(tiny):
+    assert "not enough memory" in refusal(tiny, "--memory-gb", 0.5)
+
+
+def test_a_router_that_cannot_start(tiny):
+    assert "top_p" in refusal(tiny, "--preferred-sampling-params", '{"top_p": 5}')
+
+
+def assert_gone(children):
+    def alive(child):
+        try:
+            return child.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    assert len(children) == 5
+    wait_for(lambda: not any(map(alive, children)), seconds=10)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_during_loading_leaves_no_child(tiny, number):
+    with Server(["serve", tiny]) as server:
+        server.wait_for_log("waiting for the other services")
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(number)
+        assert_gone(children)
+    assert "Traceback" not in server.log and "curl" not in server.log
+
+
+def test_sigkill_leaves_not_even_a_frozen_child(tiny):
+    with Server.launch(tiny) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        os.kill(server.workers("decode")[0]["pid"], signal.SIGSTOP)
+        server.process.kill()
+        assert_gone(children)
+
+
+def test_sigterm_drains_up_to_its_deadline(scripted_model):
+    flags = "--drain-timeout 5 --context-length 1000000 --incremental-streaming-output"
+    with Server.launch(scripted_model, flags) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        bodies = (
+            generate_body("x", {"max_new_tokens": n, "ignore_eos": True}, stream=True)
+            for n in (900000, 500)
+        )
+        endless, short = (server.post("/generate", body, stream=True) for body in bodies)
+        server.process.terminate()
+        wait_for(lambda: server.get("/ready").status_code == 503)
+        assert server.post("/generate", generate_body("x")).status_code == 503
+        assert '"length":500' in short.text
+        assert "shutting down" in endless.text[-300:]
+        assert server.process.wait(15) == 0
+        assert_gone(children)
+
+
+@pytest.mark.slow
+def test_it_outlives_prefill_and_stops_without_decode(tiny):
+    with Server.launch(tiny) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        os.kill(server.workers("prefill")[0]["pid"], signal.SIGKILL)
+        wait_for(lambda: server.workers("prefill")[0]["state"] == "dead")
+        assert server.generate([1] * 40)["output_ids"]
+        assert server.metric("baton:handoffs_skipped_total", reason="absent") == 1
+        os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
+        assert server.process.wait(15) == 1
+        assert "baton: decode was killed" in server.log
+        assert_gone(children)
+
+
+def test_chat_without_a_server_says_so():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        command = [*BATON, "chat", "Hi", "--url", f"127.0.0.1:{deaf.getsockname()[1]}"]
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("is `baton serve` running?\n")

@@ -1,0 +1,52 @@
+"""A worker's registration and a router's mirror, on a real Redis."""
+
+import asyncio
+
+from redis import Redis
+
+from baton.cluster.mirror import Mirror
+from baton.cluster.registration import Registration
+from tests.rig.engines import eventually
+
+
+def test_the_mirror_follows_changes_outages_and_departures(redis):
+    held, addresses = {b"a"}, []
+
+    async def main():
+        worker = Registration(redis.url, "decode-1", "there:1")
+        worker.all_pages = held.copy
+        mirror = Mirror(redis.url, addresses.append)
+
+        async def change(page, present):
+            (held.add if present else held.remove)(page)
+            worker.page_changed(page, present)
+            await eventually(
+                lambda: "decode-1" in mirror.members and mirror.members["decode-1"].pages == held
+            )
+
+        async with asyncio.TaskGroup() as group:
+            registering, following = (
+                group.create_task(worker.run()),
+                group.create_task(mirror.run()),
+            )
+            await change(b"b", True)
+            await change(b"a", False)
+
+            redis.running.stop()
+            await eventually(lambda: mirror.outages.count == 1)
+            assert mirror.members["decode-1"].pages == held
+            redis.start()
+            await change(b"c", True)
+
+            with Redis.from_url(redis.url) as direct:
+                assert all(0 < direct.ttl(key) <= 15 for key in direct.scan_iter())
+                direct.flushall()
+            await eventually(lambda: not mirror.members)
+            await change(b"d", True)
+
+            registering.cancel()
+            await eventually(lambda: not mirror.members)
+            following.cancel()
+
+    asyncio.run(main())
+    assert set(addresses) == {"there:1"}

@@ -1,0 +1,124 @@
+"""Services that start alone and meet at Redis: two of each worker, and one that does not match."""
+
+import contextlib
+import json
+import os
+import signal
+
+import pytest
+
+from tests.rig.models import token_ids
+from tests.rig.servers import BATON, Process, Server, generate_body, redis_server, total, wait_for
+
+SHORT = {"max_new_tokens": 4, "ignore_eos": True}
+
+
+def states(router):
+    return sorted((row["role"], row["state"]) for row in router.get("/workers").json())
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny):
+    with contextlib.ExitStack() as stack:
+        redis = stack.enter_context(redis_server())
+        shared = {
+            "BATON_REDIS_URL": redis.url,
+            "BATON_MODEL_PATH": tiny,
+            "BATON_CONTEXT_LENGTH": "32768",
+        }
+        router = stack.enter_context(Server(["router", "--wait-for-services", 6], shared))
+        router.wait_for_log("waiting for the other services")
+        assert [router.get(path).status_code for path in ("/health", "/ready", "/v1/models")] == [
+            503
+        ] * 3
+        roles = ["tokenizer", "prefill", "prefill", "decode", "decode"]
+        for arguments in [*([role] for role in roles), ["prefill", "--page-size", 32]]:
+            command = [*BATON, *arguments, "--port", 0, "--fill-timeout", 3]
+            stack.enter_context(Process(command, shared))
+        router.wait_for_log("\ncurl ")
+        yield router, redis
+
+
+def busy_workers(router, prompts, sampling=SHORT):
+    """The answers, and the workers that computed anything for them."""
+    router.assert_idle()
+    before, answers = router.samples(), router.generate(prompts, sampling)
+    after, name = router.samples(), "baton:computed_tokens_total"
+    ids = [row["id"] for row in router.get("/workers").json()]
+    return answers, {w for w in ids if total(after, name, worker=w) > total(before, name, worker=w)}
+
+
+def test_a_mismatched_worker_is_refused_by_name(cluster):
+    router, _ = cluster
+    [refused] = [row for row in router.workers("prefill") if row["state"] != "ready"]
+    assert (refused["state"], refused["reason"]) == ("refused", "page_size is 32, not 16")
+    assert f"{refused['id']} does not match" in router.log
+
+
+def test_a_burst_spreads_and_each_prefix_then_finds_its_holder_through_redis(cluster):
+    router, redis = cluster
+    prompts = [token_ids(100, seed) for seed in range(8)]
+    _, workers = busy_workers(router, prompts)
+    assert sorted(worker.split("-")[0] for worker in workers) == ["decode"] * 2 + ["prefill"] * 2
+
+    # A new router has routed nothing, so all that it knows comes from the index.
+    with Server(["router", "--redis-url", redis.url, "--wait-for-services", 6]) as second:
+        second.wait_for_log("\ncurl ")
+        wait_for(lambda: sum(row["indexed_pages"] for row in second.workers("decode")) >= 8 * 6)
+        for prompt in prompts:
+            assert (
+                second.generate(prompt, SHORT)["meta_info"]["cached_tokens_details"]["device"] == 96
+            )
+
+
+def test_a_hot_prefix_spills_to_the_other_worker(cluster):
+    router, _ = cluster
+    answers, workers = busy_workers(router, [token_ids(100, seed=50)] * 12)
+    assert sum(worker.startswith("decode") for worker in workers) == 2
+    assert len({tuple(answer["output_ids"]) for answer in answers}) == 1
+
+
+def test_requests_pass_while_redis_is_down(cluster):
+    router, redis = cluster
+    redis.running.stop()
+    wait_for(lambda: router.metric("baton:redis_outages_total"))
+    router.assert_unharmed()
+    redis.start()
+    router.assert_unharmed()
+    assert [state for _, state in states(router)].count("ready") == 6
+
+
+@pytest.mark.parametrize(
+    ("number", "reason"), [(signal.SIGSTOP, "timeout"), (signal.SIGKILL, "broken")]
+)
+def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number, reason):
+    router, _ = cluster
+    body = generate_body(token_ids(12000, seed=60), SHORT)
+    expected = router.post("/generate", body | {"cache_salt": f"whole {reason}"}).json()[
+        "output_ids"
+    ]
+    pids = [row["pid"] for row in router.workers("prefill")]
+    with router.counting() as grown:
+        reply = router.post("/generate", body | {"stream": True, "cache_salt": reason}, stream=True)
+        wait_for(lambda: grown("baton:kv_received_pages_total"))
+        for pid in pids:
+            os.kill(pid, number)
+        try:
+            assert json.loads(reply.text.split("\n\n")[-3][6:])["output_ids"] == expected
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
+        assert grown("baton:fill_fallbacks_total", reason=reason) == 1
+
+
+def test_losing_a_decode_worker_fails_its_streams_and_no_others(cluster):
+    router, _ = cluster
+    body = {"prompt": [1], "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    reply = router.post("/v1/completions", body, stream=True)
+    [victim] = wait_for(lambda: [row for row in router.workers("decode") if row["running"]])
+    os.kill(victim["pid"], signal.SIGKILL)
+    *_, error, done, _ = reply.text.split("\n\n")
+    assert (json.loads(error[6:])["error"]["code"], done) == (503, "data: [DONE]")
+    assert ("decode", "dead") in states(router)
+    assert router.get("/health").status_code == 200
+    assert len(router.generate(token_ids(40, seed=70), SHORT)["output_ids"]) == 4
