@@ -1,11 +1,11 @@
 """Finds a model's files, in a folder or on the hub. It imports no torch, so it answers quickly."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
@@ -18,17 +18,26 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 ELSEWHERE = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors")
 
 
-def fetch(name: str, settings: Settings, files: str | Sequence[str]) -> Path:
-    """A folder with the file, or with whatever matches the patterns."""
+class Silent(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def fetch(name: str, settings: Settings, patterns: list[str], quiet: bool = True) -> Path:
+    """A folder with the model's files that match."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     revision = settings.revision if name == settings.model_path else None
-    where: dict[str, Any] = {"revision": revision, "cache_dir": settings.download_dir}
     try:
-        if isinstance(files, str):
-            return Path(hf_hub_download(name, files, **where)).parent
-        where |= {"allow_patterns": list(files), "ignore_patterns": list(ELSEWHERE)}
-        return Path(snapshot_download(name, **where))
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            cache_dir=settings.download_dir,
+            allow_patterns=patterns,
+            ignore_patterns=list(ELSEWHERE),
+            tqdm_class=Silent if quiet else None,
+        )
+        return Path(folder)
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
         raise StartupError(explain(name, revision, error)) from None
 
@@ -43,8 +52,6 @@ def explain(name: str, revision: str | None, error: BaseException) -> str:
             return (
                 f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
             )
-        case errors.RemoteEntryNotFoundError():
-            return f"{name} was not found on the hub, or has no config.json"
         case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
             status = refusal.response.status_code
             return (
@@ -75,7 +82,7 @@ def model_name(settings: Settings) -> str:
 
 def read_config(settings: Settings) -> tuple[Family, dict[str, Any]]:
     """config.json with its overrides."""
-    config = read_json(fetch(model_name(settings), settings, "config.json") / "config.json")
+    config = read_json(fetch(model_name(settings), settings, ["config.json"]) / "config.json")
     # Overrides use either spelling of the rope settings, so both become the older one first.
     overrides = settings.json_model_override_args or {}
     merged = older_rope_keys(config) | older_rope_keys(overrides)
@@ -93,7 +100,7 @@ def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 def fetch_model(settings: Settings) -> Path:
     weights = () if settings.load_format == "dummy" else WEIGHT_FILES
-    return fetch(model_name(settings), settings, ["*config.json", *weights])
+    return fetch(model_name(settings), settings, ["*config.json", *weights], quiet=False)
 
 
 def fetch_tokenizer(settings: Settings) -> Path:

@@ -29,7 +29,7 @@ def refusal(*arguments, port=None, **environment):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
+    def do_GET(self):
         codes = {
             "gated": (403, "GatedRepo"),
             "missing": (404, "RepoNotFound"),
