@@ -25,9 +25,14 @@ class EncodeRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     CONVERSATION_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    ENOUGH_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     add_special_tokens: _builtins.bool
     """For text only: a chat template writes its own special tokens."""
+    enough_tokens: _builtins.int
+    """Encoding may stop once there are more tokens than this, so a huge prompt costs little.
+    Those up to here are then still the whole prompt's. 0 sets no limit.
+    """
     @_builtins.property
     def conversation(self) -> Global___Conversation: ...
     def __init__(
@@ -36,10 +41,11 @@ class EncodeRequest(_message.Message):
         text: _builtins.str = ...,
         conversation: Global___Conversation | None = ...,
         add_special_tokens: _builtins.bool = ...,
+        enough_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["conversation", b"conversation", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "enough_tokens", b"enough_tokens", "prompt", b"prompt", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "conversation"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import tempfile
 from dataclasses import replace
@@ -18,6 +19,8 @@ from baton.models.source import fetch_model, fetch_tokenizer, read_config
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 3.0
+# A Unix socket's whole path may have about 100 bytes.
+LONGEST_FOLDER = 88
 # Without a prefill worker or Redis, requests still succeed.
 NEEDED_ROLES = ("router", "tokenizer", "decode")
 NO_REDIS = (
@@ -36,6 +39,8 @@ def serve(settings: Settings) -> int:
     fetch_model(settings)
     # Only its owner can enter this folder, and so reach the sockets in it.
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+        if len(os.fsencode(folder)) > LONGEST_FOLDER:
+            raise StartupError(f"{folder} is too long a path for sockets: set a shorter TMPDIR")
         return asyncio.run(Launcher(settings, Path(folder)).run())
 
 
@@ -130,11 +135,14 @@ class Launcher:
 
     async def _supervise(self) -> None:
         while True:
-            child, _, text = await self._events.get()
+            child, event, text = await self._events.get()
             if child is None:
                 if text == "SIGTERM":
                     await self._drain()
                 return
+            if event != "exit":
+                log.error("%s: %s", child.name, text)
+                continue
             others = (c for c in self._children if c.role == child.role)
             if child.role in NEEDED_ROLES and all(c.process.returncode is not None for c in others):
                 raise StartupError(f"{child.name} {text}, so the server stops")

@@ -77,9 +77,9 @@ def run_service(role: str, settings: Settings) -> NoReturn:
     try:
         asyncio.new_event_loop().run_until_complete(service.main(settings))
         status = 0
-    except StartupError as error:
-        report("error", str(error))
-    except Exception:
+    except* StartupError as errors:
+        report("error", str(errors.exceptions[0]))
+    except* Exception:
         log.exception("the %s service failed", role)
     # An orderly exit would wait for a step or a transfer that nobody wants any more.
     os._exit(status)

@@ -27,6 +27,8 @@ class Engine:
         self._run_step, self._vocab_size = run_step, vocab_size
         self._fills: dict[Job, asyncio.Task[None]] = {}
         self._woken, self._turned = asyncio.Event(), asyncio.Event()
+        # Its pages may let a waiting job in, even if no step follows.
+        scheduler.on_preempted = self.wake
 
     def submit(self, request: Request, key: int = 0, sink: Sink | None = None) -> Job:
         """Raises ValueError for what would take a kernel out of its buffers."""

@@ -48,6 +48,7 @@ class Scheduler:
         self.paging, self.limits, self._clock = paging, limits, clock
         self.counts = Counts()
         self.on_queued: Callable[[float], None] = lambda seconds: None
+        self.on_preempted: Callable[[], None] = lambda: None
         self.waiting: deque[Job] = deque()
         # By seat, oldest first. An ended job stays until no step in flight uses it.
         self.running: dict[int, Job] = {}
@@ -82,10 +83,9 @@ class Scheduler:
         cache, passed, filling = self.paging.cache, [], []
         while self.waiting and self._free_seats:
             job = self.waiting[0]
-            never_fits = (
-                self.paging.pages_for(job.max_length) > cache.capacity - self.paging.quarantined
-            )
-            if never_fits or self.paging.awaits(job):
+            # A quarantine may last, so a job that needs its pages must not hold up the queue.
+            usable = cache.capacity - self.paging.quarantined
+            if self.paging.pages_for(len(job.tokens)) > usable or self.paging.awaits(job):
                 passed.append(self.waiting.popleft())
                 continue
             claim = self.paging.claim(job)
@@ -147,6 +147,7 @@ class Scheduler:
             if self._flights:  # They may free pages, and a victim's are in use until they end.
                 return None
             self._preempt()
+            self.on_preempted()
         for seat in short.tolist():
             self.running[seat].pages += self.paging.cache.allocate(1)
         self._seats["pages"][short] += 1

@@ -1,7 +1,9 @@
-"""Checks a request against the model, so that nothing a client sends can harm a worker."""
+"""Checks a call's requests, so that nothing a client sends can harm a worker or another client."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import ModelInfo
@@ -10,7 +12,12 @@ from baton.services.router.request import Chat, Request, Sampling, read_sampling
 
 # SGLang's clients expect a prompt to leave this many tokens of the context free.
 PROMPT_MARGIN = 6
-MOST_LOGPROBS = 1 << 22
+# For one call. `n` and batches multiply what a body holds, so its size counts after that too.
+MOST_ANSWERS = 16384
+MOST_BYTES = 64 << 20
+# This many alternatives at a position cost less than the token itself. Further ones are limited.
+FREE_ALTERNATIVES = 20
+MOST_ALTERNATIVES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -19,66 +26,92 @@ class Admitted:
     max_new_tokens: int
 
 
-def resolve_sampling(request: Request, model: ModelInfo, settings: Settings) -> Sampling:
-    preferred = settings.preferred_sampling_params or {}
-    sampling = read_sampling(request.route_defaults, preferred, request.sampling)
+@dataclass
+class Allowance:
+    most: int
+    unit: str
+    spent: int = 0
 
-    check_ids("logit_bias", sampling.logit_bias, model.vocab_size)
-    check_ids("stop_token_ids", sampling.stop_token_ids, model.vocab_size)
-    if logprobs := request.logprobs:
-        check_ids("token_ids_logprob", logprobs.token_ids, model.vocab_size)
-        if logprobs.top > model.vocab_size:
-            raise RequestError("top_logprobs_num", f"the vocabulary has {model.vocab_size} tokens")
-    if sampling.stop_strings and settings.skip_tokenizer_init:
-        raise RequestError("stop", "a server with --skip-tokenizer-init takes only stop_token_ids")
-    return sampling
+    def spend(self, field: str, amount: int) -> None:
+        self.spent += amount
+        if self.spent > self.most:
+            raise RequestError(field, f"one call may have {self.most} {self.unit} in all")
+
+
+class Admission:
+    """For one call."""
+
+    def __init__(self, settings: Settings, model: ModelInfo, max_length: int) -> None:
+        self._settings, self._vocab_size, self._max_length = settings, model.vocab_size, max_length
+        self._answers = Allowance(MOST_ANSWERS, "answers")
+        self._bytes = Allowance(MOST_BYTES, "bytes of prompts and settings, once for each answer,")
+        self._alternatives = Allowance(
+            MOST_ALTERNATIVES, f"log-probabilities beyond {FREE_ALTERNATIVES} at each position"
+        )
+
+    def sampling(self, request: Request) -> Sampling:
+        """All that can be checked before the prompt is encoded."""
+        settings, logprobs = self._settings, request.logprobs
+        preferred = settings.preferred_sampling_params or {}
+        sampling = read_sampling(request.route_defaults, preferred, request.sampling)
+        self._answers.spend("n", sampling.n)
+        self._bytes.spend("rid", sampling.n * len(request.rid))
+        self._bytes.spend("stop", sampling.n * sum(len(s.encode()) for s in sampling.stop_strings))
+        id_lists = {
+            "logit_bias": sampling.logit_bias,
+            "stop_token_ids": sampling.stop_token_ids,
+            "token_ids_logprob": logprobs.token_ids if logprobs else (),
+        }
+        for field, ids in id_lists.items():
+            self._bytes.spend(field, sampling.n * 16 * len(ids))
+            check_ids(field, ids, self._vocab_size)
+        if logprobs and logprobs.top > self._vocab_size:
+            raise RequestError("top_logprobs_num", f"the vocabulary has {self._vocab_size} tokens")
+        if sampling.stop_strings and settings.skip_tokenizer_init:
+            raise RequestError("stop", "with --skip-tokenizer-init only stop_token_ids work")
+        interval = sampling.stream_interval or settings.stream_interval
+        return replace(sampling, stream_interval=interval)
+
+    def admit(self, request: Request, sampling: Sampling, prompt_ids: list[int]) -> Admitted:
+        field = {str: "text", Chat: "messages", list: "input_ids"}[type(request.prompt)]
+        if not prompt_ids:
+            raise RequestError(field, "the prompt is empty")
+        check_ids(field, prompt_ids, self._vocab_size)
+        length, new = self._fit(field, len(prompt_ids), sampling.max_new_tokens)
+        self._bytes.spend(field, sampling.n * 4 * length)
+        if sampling.min_new_tokens > new:
+            raise RequestError("min_new_tokens", f"the answer may have at most {new} tokens")
+
+        if logprobs := request.logprobs:
+            start = length if logprobs.prompt_start is None else logprobs.prompt_start
+            if start > length:
+                raise RequestError("logprob_start_len", f"the prompt has only {length} tokens")
+            further = max(logprobs.top + len(logprobs.token_ids) - FREE_ALTERNATIVES, 0)
+            field = "top_logprobs_num" if logprobs.top else "token_ids_logprob"
+            self._alternatives.spend(field, sampling.n * (length - start + new) * further)
+        return Admitted(prompt_ids[:length], new)
+
+    def _fit(self, field: str, length: int, asked: int | None) -> tuple[int, int]:
+        """The lengths of the prompt and of the answer."""
+        most, strict = self._max_length, not self._settings.allow_auto_truncate
+        limit, longest = (
+            f"this model's maximum context length is {most} tokens",
+            most - PROMPT_MARGIN,
+        )
+        if (strict and length > longest) or longest < 1:
+            problem = f"{limit}, and a prompt may have {longest}, but this one has {length} or more"
+            raise RequestError(field, problem)
+        length = min(length, longest)
+        if strict and asked is not None and length + asked > most:
+            raise RequestError(
+                "max_new_tokens",
+                f"{limit}, but the request needs {length + asked}: "
+                f"{length} in the prompt and {asked} for the answer",
+            )
+        return length, most - length if asked is None else min(asked, most - length)
 
 
 def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
         if not 0 <= token < vocab_size:
             raise RequestError(field, f"token id {token} is not in 0..{vocab_size - 1}")
-
-
-def admit(
-    request: Request,
-    sampling: Sampling,
-    prompt_ids: list[int],
-    vocab_size: int,
-    max_length: int,
-    truncate: bool,
-) -> Admitted:
-    field = {str: "text", Chat: "messages", list: "input_ids"}[type(request.prompt)]
-    if not prompt_ids:
-        raise RequestError(field, "the prompt is empty")
-    check_ids(field, prompt_ids, vocab_size)
-
-    longest = max_length - PROMPT_MARGIN
-    limit = f"this model's maximum context length is {max_length} tokens"
-    if len(prompt_ids) > longest and not truncate:
-        raise RequestError(
-            field, f"{limit}, and a prompt may have {longest}, but this one has {len(prompt_ids)}"
-        )
-    prompt_ids = prompt_ids[:longest]
-    length, asked = len(prompt_ids), sampling.max_new_tokens
-    if asked is not None and length + asked > max_length and not truncate:
-        raise RequestError(
-            "max_new_tokens",
-            f"{limit}, but the request needs {length + asked}: "
-            f"{length} in the prompt and {asked} for the answer",
-        )
-    new = max_length - length if asked is None else min(asked, max_length - length)
-    if sampling.min_new_tokens > new:
-        raise RequestError("min_new_tokens", f"the answer may have at most {new} tokens")
-
-    if logprobs := request.logprobs:
-        start = length if logprobs.prompt_start is None else logprobs.prompt_start
-        if start > length:
-            raise RequestError("logprob_start_len", f"the prompt has only {length} tokens")
-        values = (length - start + new) * (1 + logprobs.top + len(logprobs.token_ids))
-        if values > MOST_LOGPROBS:
-            raise RequestError(
-                "top_logprobs_num" if logprobs.top else "token_ids_logprob",
-                f"this asks for {values} log-probabilities, and an answer may have {MOST_LOGPROBS}",
-            )
-    return Admitted(prompt_ids, new)

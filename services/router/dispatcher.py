@@ -6,23 +6,19 @@ import itertools
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from msgspec.structs import replace
-
 from baton.config.settings import Settings
 from baton.protos.decode_pb2 import Source, Submit
-from baton.services.router.admission import Admitted, admit, resolve_sampling
+from baton.services.router.admission import Admission, Admitted
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.roster import Roster
-from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.fleet.tokenizer import TokenizerLink, in_turns
 from baton.services.router.generation import Generation, Route
 from baton.services.router.metrics import RouterMetrics
 from baton.services.router.placement import Candidate, choose_decode, choose_prefill
 from baton.services.router.request import Chunk, Prompt, Request
 from baton.services.router.request_log import RequestLog
 from baton.services.router.submission import derive_seed, write_submit
-
-MOST_ANSWERS = 16384
 
 
 class Call:
@@ -62,13 +58,13 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def call(self, requests: Sequence[Request]) -> AsyncIterator[Call]:
         """Either all requests start or none does. Leaving the block aborts what still runs."""
-        call = self._register(requests)
+        length = self.roster.max_length
+        admission = Admission(self.settings, self.roster.standard.model, length)
+        call = self._register(requests, admission)
         try:
-            prompts = await asyncio.gather(*(self.encode(request.prompt) for request in requests))
-            model, length = self.roster.standard.model, self.roster.max_length
-            truncate = self.settings.allow_auto_truncate
+            prompts = await in_turns(self.encode(request.prompt, length) for request in requests)
             admitted = [
-                admit(first.request, first.sampling, ids, model.vocab_size, length, truncate)
+                admission.admit(first.request, first.sampling, ids)
                 for (first, *_), ids in zip(call.by_prompt, prompts, strict=True)
             ]
             for generations, prompt in zip(call.by_prompt, admitted, strict=True):
@@ -83,28 +79,29 @@ class Dispatcher:
             raise RequestError(field, "a server with --skip-tokenizer-init takes only token ids")
         return self.roster.tokenizer()
 
-    async def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+    async def encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True) -> list[int]:
+        """A text with far more than `most` tokens is encoded only until that is certain."""
         if isinstance(prompt, list):
             return prompt
         tokenizer = self.tokenizer("text" if isinstance(prompt, str) else "messages")
-        return await tokenizer.encode(prompt, add_special_tokens)
+        return await tokenizer.encode(prompt, most, add_special_tokens)
 
     def abort(self, rid_prefix: str) -> None:
         for generation in list(itertools.chain(*self.running.values())):
             if generation.rid.startswith(rid_prefix):
                 generation.abort("aborted on request")
 
-    def _register(self, requests: Sequence[Request]) -> Call:
-        call, model, rids = Call(), self.roster.standard.model, set()
+    def fail_all(self, message: str) -> None:
+        for generation in list(itertools.chain(*self.running.values())):
+            generation.fail(message)
+
+    def _register(self, requests: Sequence[Request], admission: Admission) -> Call:
+        call, rids = Call(), set()
         for request in requests:
             if request.rid in self.running or request.rid in rids:
                 raise RequestError("rid", f"a request with the id {request.rid!r} is running")
             rids.add(request.rid)
-            sampling = resolve_sampling(request, model, self.settings)
-            interval = sampling.stream_interval or self.settings.stream_interval
-            sampling, first = replace(sampling, stream_interval=interval), len(call.generations)
-            if first + sampling.n > MOST_ANSWERS:
-                raise RequestError("n", f"one call may have {MOST_ANSWERS} answers in all")
+            sampling, first = admission.sampling(request), len(call.generations)
             for choice in range(sampling.n):
                 rid = f"{request.rid}_{choice}" if sampling.n > 1 else request.rid
                 generation = Generation(

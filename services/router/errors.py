@@ -46,5 +46,9 @@ def convert(values: Any, kind: type[T]) -> T:
 def take_unsupported(values: dict[str, Any], harmless: Mapping[str, tuple[Any, ...]]) -> None:
     """Removes the fields that we know and cannot honour, if they ask for nothing."""
     for name in sorted(harmless.keys() & values.keys()):
-        if values.pop(name) not in (None, *harmless[name]):
+        value = values.pop(name)
+        if isinstance(value, dict):
+            value = {key: item for key, item in value.items() if item is not None}
+        only_nulls = isinstance(value, list) and all(item is None for item in value)
+        if not only_nulls and value not in (None, *harmless[name]):
             raise RequestError(name, "this version of Baton does not support it")

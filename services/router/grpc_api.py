@@ -64,7 +64,7 @@ class RouterService(RouterServicer):
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> TokenIds:
         async with self._door(context):
-            return TokenIds(ids=await self._router.dispatcher.encode(read_prompt(message)))
+            return TokenIds(ids=await self._router.tokenize(read_prompt(message)))
 
     async def Detokenize(self, message: TokenIds, context: Context) -> pb.Text:
         async with self._door(context):

@@ -14,9 +14,10 @@ from baton.config.errors import StartupError
 from baton.config.host import listen
 from baton.config.settings import Settings
 from baton.protos.router_pb2_grpc import add_RouterServicer_to_server
+from baton.services.router.admission import MOST_BYTES
 from baton.services.router.errors import RequestError
 from baton.services.router.grpc_api import RouterService
-from baton.services.router.http.app import BODY_BYTES, make_app
+from baton.services.router.http.app import make_app
 from baton.services.router.info import banner
 from baton.services.router.request import read_sampling
 from baton.services.router.router import Router
@@ -41,7 +42,7 @@ async def main(settings: Settings) -> None:
     router = Router(settings, time.monotonic)
     http_socket = listen(settings.host, settings.port_for("router"), "--port")
     address = free_address(settings.host, settings.public_grpc_port, "--grpc-port")
-    rpc = RpcServer(address, BODY_BYTES)
+    rpc = RpcServer(address, MOST_BYTES)
     rpc.add("Router", add_RouterServicer_to_server, RouterService(router))
     await rpc.start(serving=False)
 
@@ -51,6 +52,7 @@ async def main(settings: Settings) -> None:
         make_app(router),
         # A client that leaves cancels its handler, which aborts its work.
         handler_cancellation=True,
+        auto_decompress=False,
         shutdown_timeout=CLOSE_SECONDS,
         access_log=access_log,
         access_log_format='%a "%r" %s %Tfs',
@@ -74,6 +76,12 @@ async def main(settings: Settings) -> None:
         received = await stop_signal()
         starting.cancel()
         await rpc.set_serving(False)
-        await router.drain(settings.drain_timeout if received == signal.SIGTERM else 0)
+        router.phase = "draining"
+        if received == signal.SIGTERM:
+            ends = router.wait_until_idle(settings.drain_timeout), stop_signal()
+            waits = [group.create_task(end) for end in ends]
+            for unfinished in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
+                unfinished.cancel()
+        router.dispatcher.fail_all("the server is shutting down")
         await asyncio.gather(http.cleanup(), rpc.stop(CLOSE_SECONDS))
         roster.cancel()

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from baton.services.router.errors import RequestError, convert, take_unsupported
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
@@ -17,7 +18,7 @@ UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
     "regex": ("",),
     "ebnf": ("",),
     "structural_tag": ("",),
-    "stop_regex": ("", []),
+    "stop_regex": ("",),
     "custom_params": ({},),
     "beam_width": (1,),
     "watermark": (False,),
@@ -110,7 +111,8 @@ def read_chat(messages: Any, template_kwargs: dict[str, Any], continue_final: bo
 
 def namespace(cache_salt: str, extra_key: str) -> str:
     """One salt for both fields, which no other pair of values has."""
-    return json.dumps([cache_salt, extra_key]) if cache_salt or extra_key else ""
+    both = json.dumps([cache_salt, extra_key]).encode()
+    return sha256(both).hexdigest() if cache_salt or extra_key else ""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The router as its doors see it: its state, its health, and the calls that act on the cluster."""
 
 import asyncio
-import contextlib
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal
 
 from baton.cluster.rpc import BROKEN, describe_failure
+from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import FlushCacheRequest
 from baton.services.router.admission import check_ids
@@ -16,9 +16,10 @@ from baton.services.router.dispatcher import Call, Dispatcher
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.roster import Roster
-from baton.services.router.request import Request
+from baton.services.router.request import Prompt, Request
 
 POLL_SECONDS = 0.05
+TOKENIZE_TOKENS = 1 << 20
 # A worker waits for its last step before it flushes.
 FLUSH_SECONDS = 60.0
 
@@ -59,6 +60,12 @@ class Router:
         self.require_serving()
         return self.dispatcher.call(requests)
 
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+        most = max(self.roster.max_length, TOKENIZE_TOKENS)
+        if len(ids := await self.dispatcher.encode(prompt, most, add_special_tokens)) > most:
+            raise RequestError("prompt", f"has more than {most} tokens")
+        return ids
+
     async def detokenize(self, field: str, ids: list[int], skip_special_tokens: bool) -> str:
         check_ids(field, ids, self.roster.standard.model.vocab_size)
         return await self.dispatcher.tokenizer(field).detokenize(ids, skip_special_tokens)
@@ -68,10 +75,14 @@ class Router:
         while self.phase == "starting":
             await asyncio.sleep(POLL_SECONDS)
             if self.staffed and self.roster.joined >= self.settings.wait_for_services:
-                with contextlib.suppress(RequestError):
+                try:
                     if not self.settings.skip_server_warmup:
                         await self._probe()
-                    self.phase, self.startup_seconds = "serving", time.time() - self.started
+                except RequestError as error:
+                    if error.status == 503:  # A service has just left.
+                        continue
+                    raise StartupError(f"with these flags every request fails: {error}") from None
+                self.phase, self.startup_seconds = "serving", time.time() - self.started
 
     async def healthy(self, timeout: float) -> bool:
         """Whether a token comes in time. Any request's will do, so that a busy server passes."""
@@ -114,11 +125,3 @@ class Router:
         if not await self.wait_until_idle(timeout):
             raise RequestError(None, "requests are running; wait for them with ?timeout=SECONDS")
         await asyncio.gather(*map(flush, [*self.roster.decodes, *self.roster.prefills]))
-
-    async def drain(self, timeout: float) -> None:
-        self.phase = "draining"
-        await self.wait_until_idle(timeout)
-        for answer in [
-            answer for answers in self.dispatcher.running.values() for answer in answers
-        ]:
-            answer.fail("the server is shutting down")

@@ -40,9 +40,8 @@ class ChatTemplate:
             raise PromptError(f"chat_template_kwargs: {min(clashes)} is not a template variable")
         # As in SGLang, only the assistant's own message is continued.
         leave_open = leave_open and messages[-1]["role"] == "assistant"
-        shaped = [self._shape(message) for message in messages]
         try:
-            return self._apply(shaped, variables, leave_open)
+            return self._apply(list(map(self._shape, messages)), variables, leave_open)
         except Exception as error:
             raise PromptError(f"messages: the chat template refuses them: {error}") from None
 

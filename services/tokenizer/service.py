@@ -15,6 +15,10 @@ from baton.services.tokenizer.chat import ChatTemplate, PromptError
 from baton.services.tokenizer.output import OutputText
 from baton.services.tokenizer.pieces import read_pieces
 
+# For each token that may be wanted. Text has about four.
+CHARACTERS_AT_FIRST = 8
+# Cutting a text may change this many tokens before the cut.
+TOKENS_NEAR_A_CUT = 256
 NO_TEMPLATE = (
     "messages: this model has no chat template; use /v1/completions, or start the server with "
     "--chat-template and a Jinja file or a built-in name such as chatml"
@@ -56,7 +60,13 @@ class TokenizerService(TokenizerServicer):
             messages, variables = map(json.loads, (chat.messages_json, chat.template_kwargs_json))
             text = self._chat.render(messages, variables, chat.continue_final_message)
             add_special_tokens = False
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        enough = request.enough_tokens
+        characters = CHARACTERS_AT_FIRST * enough or len(text)
+        while True:
+            ids = self._tokenizer.encode(text[:characters], add_special_tokens=add_special_tokens)
+            if characters >= len(text) or len(ids) > enough + TOKENS_NEAR_A_CUT:
+                return list(ids)
+            characters *= 2
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

@@ -91,8 +91,14 @@ def test_too_little_memory(tiny):
     assert "not enough memory" in refusal(tiny, "--memory-gb", 0.5)
 
 
-def test_a_router_that_cannot_start(tiny):
-    assert "top_p" in refusal(tiny, "--preferred-sampling-params", '{"top_p": 5}')
+@pytest.mark.parametrize(("key", "value"), [("top_p", 5), ("stop_token_ids", [999999])])
+def test_defaults_that_no_request_could_pass(tiny, key, value):
+    assert key in refusal(tiny, "--preferred-sampling-params", json.dumps({key: value}))
+
+
+def test_a_temporary_folder_too_deep_for_sockets(tiny, tmp_path):
+    (deep := tmp_path / ("d" * 90)).mkdir()
+    assert "shorter TMPDIR" in refusal(tiny, TMPDIR=str(deep))
 
 
 def assert_gone(children):

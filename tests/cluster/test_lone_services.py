@@ -113,6 +113,7 @@ def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number, 
 
 def test_losing_a_decode_worker_fails_its_streams_and_no_others(cluster):
     router, _ = cluster
+    router.assert_idle()
     body = {"prompt": [1], "max_tokens": 30000, "ignore_eos": True, "stream": True}
     reply = router.post("/v1/completions", body, stream=True)
     [victim] = wait_for(lambda: [row for row in router.workers("decode") if row["running"]])
@@ -122,3 +123,16 @@ def test_losing_a_decode_worker_fails_its_streams_and_no_others(cluster):
     assert ("decode", "dead") in states(router)
     assert router.get("/health").status_code == 200
     assert len(router.generate(token_ids(40, seed=70), SHORT)["output_ids"]) == 4
+
+
+def test_a_worker_with_other_weights_never_takes_the_place_of_a_lost_one(cluster, tiny):
+    router, redis = cluster
+    stray = [*BATON, "decode", tiny, "--load-format", "dummy", "--port", 0]
+    with Process(stray, {"BATON_REDIS_URL": redis.url}):
+        wait_for(lambda: ("decode", "refused") in states(router), seconds=120)
+        for row in router.workers("decode"):
+            if row["state"] == "ready":
+                os.kill(row["pid"], signal.SIGKILL)
+        wait_for(lambda: router.get("/ready").status_code == 503)
+        assert router.post("/generate", generate_body([1])).status_code == 503
+        assert ("decode", "refused") in states(router)

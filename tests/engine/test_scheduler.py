@@ -209,6 +209,22 @@ def test_requests_are_admitted_whole_and_in_order():
     assert all(len(tokens) == 4 for tokens in world.outputs.values())
 
 
+def test_a_lasting_quarantine_holds_up_only_the_job_that_outgrows_the_rest():
+    world = World(pages=10, seats=1)
+    world.paging.lend(spoiled := world.cache.allocate(2))
+    world.cache.release(spoiled)
+    world.paging.quarantined = 2
+    greedy, next_in_line = world.add(Request([1], 39)), world.add(Request([2], 3))
+    for _ in range(100):
+        world.launch()
+        world.land()
+    assert (len(world.outputs[greedy]), len(world.outputs[next_in_line])) == (32, 3)
+    world.lent.append(spoiled)
+    world.write_late()
+    world.finish()
+    assert world.outputs[greedy] == expected_output(greedy.request)
+
+
 def test_a_request_that_can_never_fit_is_refused():
     with pytest.raises(ValueError, match="maximum context length is 40"):
         World(pages=10).add(Request([1] * 30, 11))

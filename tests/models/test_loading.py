@@ -112,3 +112,8 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(tiny, tmp_path, cap
     (tmp_path / "file").touch()
     assert answer(tiny, weight_cache_dir=tmp_path / "file") == answer(tiny)
     assert "cannot cache them" in caplog.text
+
+
+def test_a_hub_model_is_fetched_into_the_download_folder(tmp_path):
+    spec = read_spec(settings_for(models.GPT2, download_dir=str(tmp_path), load_format="dummy"))
+    assert spec.folder.is_relative_to(tmp_path) and not list(tmp_path.rglob("*.safetensors"))

@@ -51,7 +51,7 @@ def from_hub(name):
         fetch_tokenizer(Settings(model_path=name))
         fetch_model(Settings(model_path=name))
     except StartupError as error:
-        if name == GPT2:
+        if name == GPT2 or "hub" not in str(error):
             raise
         pytest.skip(str(error))
     return name

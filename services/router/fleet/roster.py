@@ -33,14 +33,15 @@ class Roster:
         self._clock = clock
         self._given = [url.split("://")[-1].rstrip("/") for url in settings.worker_urls]
         self.mirror = Mirror(settings.redis_url, self._connect) if settings.redis_url else None
-        # By address, oldest first.
+        # By address.
         self.links: dict[str, Link] = {}
         self.tokenizers: list[TokenizerLink] = []
         self.prefills: list[WorkerLink] = []
         self.decodes: list[DecodeLink] = []
         self.joined = 0
         self.on_change: Callable[[], None] = lambda: None
-        # Of the oldest decode worker. All others must have its page format.
+        # Of the first decode worker. All others must have its page format, even once it is gone:
+        # a stray worker with other weights must never come to answer in its place.
         self._standard: WorkerInfo | None = None
         self._hasher: PageHasher | None = None
         self.max_length = 0
@@ -100,7 +101,6 @@ class Roster:
         try:
             link = self._make_link(address, channel, (await read(watch)).description)
             await link.open()
-            self.links.pop(address, None)
             self.links[address] = link
             self.joined += 1
             log.debug("%s joined from %s", link.id, address)
@@ -134,12 +134,14 @@ class Roster:
     def _review(self) -> None:
         living = [link for link in self.links.values() if link.state != "dead"]
         workers = [link for link in living if isinstance(link, WorkerLink)]
-        if oldest := next((link for link in workers if isinstance(link, DecodeLink)), None):
-            self._standard, self._hasher = oldest.info, PageHasher(oldest.info.page_format)
+        first = next((link for link in workers if isinstance(link, DecodeLink)), None)
+        if first and self._standard is None:
+            self._standard, self._hasher = first.info, PageHasher(first.info.page_format)
+        if self._standard:
             for link in workers:
-                reason = mismatch(link.info.page_format, oldest.info.page_format)
+                reason = mismatch(link.info.page_format, self._standard.page_format)
                 if reason and reason != link.reason:
-                    log.error("%s does not match %s: its %s", link.id, oldest.id, reason)
+                    log.error("%s does not match this router's model: its %s", link.id, reason)
                 link.state, link.reason = "refused" if reason else "ready", reason
 
         ready = [link for link in workers if link.state == "ready"]

@@ -3,8 +3,9 @@
 import asyncio
 import json
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -14,6 +15,12 @@ from baton.protos.tokenizer_pb2_grpc import TokenizerStub
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.link import Link, converse
 from baton.services.router.request import Chat
+
+T = TypeVar("T")
+
+# A gRPC server cancels calls when too many wait. One client's batch gets a share of these.
+OPEN_CALLS = 64
+OPEN_CALLS_OF_A_BATCH = 8
 
 
 class Reader(Protocol):
@@ -28,6 +35,7 @@ class TokenizerLink(Link):
         self.vocabulary = pb.Vocabulary()
         self.special_ids: set[int] = set()
         self._readers: dict[int, Reader] = {}
+        self._calls = asyncio.Semaphore(OPEN_CALLS)
         self._batch, self._filled = pb.DecodeBatch(), asyncio.Event()
         # The keys of each batch that has no reply yet.
         self._sent: deque[Sequence[int]] = deque()
@@ -44,7 +52,7 @@ class TokenizerLink(Link):
         pieces = self.vocabulary.pieces
         return pieces[token] if token < len(pieces) else b""
 
-    async def encode(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+    async def encode(self, prompt: str | Chat, most: int, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             request = pb.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
         else:
@@ -54,11 +62,12 @@ class TokenizerLink(Link):
                 continue_final_message=prompt.continue_final_message,
             )
             request = pb.EncodeRequest(conversation=conversation)
-        return list((await answer(self._stub.Encode(request))).ids)
+        request.enough_tokens = most
+        return list((await self._ask(self._stub.Encode, request)).ids)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         request = pb.DetokenizeRequest(ids=ids, skip_special_tokens=skip_special_tokens)
-        return str((await answer(self._stub.Detokenize(request))).text)
+        return str((await self._ask(self._stub.Detokenize, request)).text)
 
     def open_output(self, options: pb.OpenOutput, reader: Reader) -> None:
         self._readers[options.key] = reader
@@ -97,12 +106,20 @@ class TokenizerLink(Link):
             if reader := self._readers.get(key):
                 reader.on_text(text, stops.get(feed))
 
+    async def _ask(self, method: Any, request: Any) -> Any:
+        try:
+            async with self._calls:
+                return await method(request)
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                raise unavailable(f"the tokenizer failed: {describe_failure(error)}") from None
+            field, _, problem = describe_failure(error).partition(": ")
+            raise RequestError(field, problem) from None
 
-async def answer(call: Any) -> Any:
-    try:
-        return await call
-    except grpc.aio.AioRpcError as error:
-        if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
-            raise unavailable(f"the tokenizer failed: {describe_failure(error)}") from None
-        field, _, problem = describe_failure(error).partition(": ")
-        raise RequestError(field, problem) from None
+
+async def in_turns(calls: Iterator[Awaitable[T]]) -> list[T]:
+    """Makes a batch's calls a few at a time, so that other clients' calls get in between."""
+    results: list[T] = []
+    while few := list(islice(calls, OPEN_CALLS_OF_A_BATCH)):
+        results += await asyncio.gather(*few)
+    return results

@@ -9,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler as Next
 
 from baton.services.router.access import Level, allows
+from baton.services.router.admission import MOST_BYTES
 from baton.services.router.errors import RequestError
 from baton.services.router.http import chat, completions, control, generate, tokens
 from baton.services.router.http.exchange import native_error, openai_error, reply
@@ -16,7 +17,6 @@ from baton.services.router.router import Router
 
 log = logging.getLogger(__name__)
 
-BODY_BYTES = 64 << 20
 
 Handler = Callable[[Router, web.Request], Awaitable[web.StreamResponse]]
 
@@ -77,7 +77,7 @@ def make_app(router: Router) -> web.Application:
         is_openai = request.path.startswith(("/v1/", f"{root}/v1/"))
         return reply(openai_error(error) if is_openai else native_error(error), error.status)
 
-    app = web.Application(middlewares=[guard], client_max_size=BODY_BYTES)
+    app = web.Application(middlewares=[guard], client_max_size=MOST_BYTES)
     # A proxy may or may not strip its prefix.
     for prefix, route in product({"", root}, ROUTES):
         for path, method in product(route.paths.split(), route.methods.split()):

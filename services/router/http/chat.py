@@ -24,9 +24,9 @@ from baton.services.router.request import (
 from baton.services.router.router import Router
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
+    "tools": (),
     "tool_choice": ("none", "auto"),
-    "functions": ([],),
+    "functions": (),
     "function_call": ("none", "auto"),
     "reasoning_effort": (),
     "reasoning": ({},),

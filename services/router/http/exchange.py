@@ -5,19 +5,22 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
+from baton.services.router.admission import MOST_ANSWERS
 from baton.services.router.errors import RequestError
 
 Json = dict[str, Any]
 T = TypeVar("T")
+# An id or a salt, of which each item of a batch gets a copy.
+Label = Annotated[str, msgspec.Meta(max_length=1024)]
 
 # Fields that several routes know and that we cannot honour, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "lora_path": ("", [None]),
+    "lora_path": ("",),
     "priority": (0,),
     "session_id": (),
     "session_params": ({},),
@@ -45,7 +48,7 @@ async def read_body(request: web.Request, json_only: bool = True) -> Json:
         if not isinstance(body, dict):
             raise RequestError(None, "the body must be a JSON object", malformed=True)
         broken = [key for key, value in body.items() if has_half_character([key, value])]
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
         raise RequestError(None, f"the body is not valid JSON: {error}", malformed=True) from None
     if broken:
         raise RequestError(ascii(broken[0]).strip("'"), "holds half of a surrogate pair")
@@ -62,6 +65,8 @@ def split_batch(field: str, value: str | list[Any]) -> tuple[list[Any], bool]:
     if len(kinds) > 1:
         raise RequestError(field, "all items must be of one type", malformed=True)
     is_batch = bool(kinds - {int})
+    if is_batch and len(value) > MOST_ANSWERS:
+        raise RequestError(field, f"a batch may have {MOST_ANSWERS} items")
     return list(value) if is_batch else [value], is_batch
 
 

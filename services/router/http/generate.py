@@ -11,7 +11,7 @@ from baton.services.router.dispatcher import Call
 from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
-from baton.services.router.http.exchange import Json, per_item, request_ids, split_batch
+from baton.services.router.http.exchange import Json, Label, per_item, request_ids, split_batch
 from baton.services.router.request import (
     Chunk,
     Count,
@@ -26,11 +26,21 @@ from baton.services.router.router import Router
 
 UNSUPPORTED = exchange.UNSUPPORTED | {
     "input_embeds": (),
-    "image_data": ([],),
-    "video_data": ([],),
-    "audio_data": ([],),
+    "image_data": (),
+    "video_data": (),
+    "audio_data": (),
     "require_reasoning": (False,),
     "routing_key": ("",),
+}
+# What a null stands for in a list with an item for each prompt.
+ABSENT: dict[str, Any] = {
+    "sampling_params": {},
+    "return_logprob": False,
+    "logprob_start_len": -1,
+    "top_logprobs_num": 0,
+    "token_ids_logprob": [],
+    "cache_salt": "",
+    "extra_key": "",
 }
 Start = Annotated[int, Meta(ge=-1)]
 
@@ -39,7 +49,7 @@ class Body(Struct):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
-    rid: str | list[str] = ""
+    rid: Label | list[Label] = ""
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: Start | list[Start] = -1
@@ -47,14 +57,17 @@ class Body(Struct):
     token_ids_logprob: list[int | list[int]] = []
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
-    cache_salt: str | list[str] = ""
-    extra_key: str | list[str] = ""
+    cache_salt: Label | list[Label] = ""
+    extra_key: Label | list[Label] = ""
     log_metrics: bool = True
 
 
 async def generate(router: Router, request: web.Request) -> web.StreamResponse:
     values = await exchange.read_body(request, json_only=False)
     take_unsupported(values, UNSUPPORTED)
+    for name in ABSENT.keys() & values.keys():
+        if isinstance(values[name], list):
+            values[name] = [ABSENT[name] if item is None else item for item in values[name]]
     body = convert(values, Body)
     requests, is_batch = read_requests(body)
     async with router.call(requests) as call:

@@ -11,7 +11,7 @@ from baton.services.router.dispatcher import Call
 from baton.services.router.errors import RequestError, take_unsupported
 from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
-from baton.services.router.http.exchange import Json
+from baton.services.router.http.exchange import Json, Label
 from baton.services.router.http.generate import cached_details
 from baton.services.router.request import UNSUPPORTED_SAMPLING, Chunk, Request, Sampling
 from baton.services.router.router import Router
@@ -27,13 +27,13 @@ class StreamOptions(Struct, frozen=True):
 
 
 class Body(Struct, kw_only=True):
-    model: str = "default"
+    model: Label = "default"
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    rid: str | list[str] = ""
-    cache_salt: str | list[str] = ""
-    extra_key: str | list[str] = ""
+    rid: Label | list[Label] = ""
+    cache_salt: Label | list[Label] = ""
+    extra_key: Label | list[Label] = ""
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_cached_tokens_details: bool = False

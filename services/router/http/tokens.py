@@ -1,19 +1,20 @@
 """/tokenize and /detokenize."""
 
-import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from baton.services.router.admission import MOST_ANSWERS
 from baton.services.router.errors import RequestError, convert
+from baton.services.router.fleet.tokenizer import in_turns
 from baton.services.router.http.exchange import read_body, reply, split_batch
 from baton.services.router.request import Prompt, read_chat
 from baton.services.router.router import Router
 
 
 class Tokenize(Struct):
-    prompt: str | list[str] | None = None
+    prompt: str | Annotated[list[str], Meta(max_length=MOST_ANSWERS)] | None = None
     add_special_tokens: bool = True
     messages: Any = None
     tools: list[dict[str, Any]] = []
@@ -36,8 +37,7 @@ async def tokenize(router: Router, request: web.Request) -> web.Response:
         prompts = [read_chat(body.messages, variables, body.continue_final_message)]
     else:
         prompts = [*body.prompt] if isinstance(body.prompt, list) else [body.prompt]
-    encode = router.dispatcher.encode
-    tokens = await asyncio.gather(*(encode(p, body.add_special_tokens) for p in prompts))
+    tokens = await in_turns(router.tokenize(p, body.add_special_tokens) for p in prompts)
     counts = list(map(len, tokens))
     result = (tokens, counts) if isinstance(body.prompt, list) else (tokens[0], counts[0])
     return reply(
@@ -49,5 +49,5 @@ async def detokenize(router: Router, request: web.Request) -> web.Response:
     body = convert(await read_body(request), Detokenize)
     lists, is_batch = split_batch("tokens", body.tokens)
     skip = body.skip_special_tokens
-    texts = await asyncio.gather(*(router.detokenize("tokens", ids, skip) for ids in lists))
+    texts = await in_turns(router.detokenize("tokens", ids, skip) for ids in lists)
     return reply({"text": texts if is_batch else texts[0]})

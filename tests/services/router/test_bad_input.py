@@ -39,7 +39,7 @@ SAMPLING = {
 COMMON = {
     "stream": ["yes"],
     "rid": [5, ["a", "b"]],
-    "cache_salt": [5, "\ud800"],
+    "cache_salt": [5, "\ud800", "s" * 1025],
     "lora_path": ["adapter"],
     "priority": [3],
     "session_params": [{"id": "s"}],
@@ -48,7 +48,7 @@ COMMON = {
     "bootstrap_room": [7],
 }
 OPENAI = {
-    "max_tokens": [-1, 600, 10**30],
+    "max_tokens": [-1, 600, 10**4300 - 1],
     "min_tokens": [600],
     "seed": [2**63, "x"],
     "model": ["tiny:adapter", 5],
@@ -83,6 +83,7 @@ OWN = {
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
             [{"role": "forbidden", "content": "x"}],
             [{"role": "assistant", "tool_calls": [{"function": 5}]}],
+            [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 5000}}]}],
         ],
         "max_completion_tokens": [600],
         "top_logprobs": [2],
@@ -177,12 +178,29 @@ def test_one_bad_prompt_starts_none_of_its_batch(split):
         assert grown("baton:steps_total") == 0
 
 
-def test_a_request_for_too_much_output_is_refused(scripted):
-    scores = generate_body(
-        "x", {"max_new_tokens": 30000}, return_logprob=True, top_logprobs_num=200
-    )
-    assert "log-probabilities" in scripted.post("/generate", scores).json()["error"]["message"]
-    answers = generate_body(["x"] * 5, {"n": 4096})
-    assert "answers in all" in scripted.post("/generate", answers).json()["error"]["message"]
-    assert scripted.post("/generate", b" " * (65 << 20)).status_code == 413
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        (generate_body(["x"] * 5, {"n": 4096}), "n"),
+        (generate_body(["x"] * 20000), "text"),
+        (generate_body("x", {"n": 256, "stop": "s" * 10**6}), "stop"),
+        (generate_body([1] * 30000, {"n": 1000}), "input_ids"),
+        (
+            generate_body("x", {"n": 16}, return_logprob=True, top_logprobs_num=200),
+            "top_logprobs_num",
+        ),
+        (generate_body("one " * 5_000_000), "text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_call_that_asks_for_too_much_is_refused(scripted, body, field):
+    assert scripted.post("/generate", body).json()["error"]["message"].startswith(f"{field}: ")
     scripted.assert_unharmed()
+
+
+def test_a_body_that_is_too_large_or_compressed(split):
+    assert split.post("/generate", b" " * (65 << 20)).status_code == 413
+    packed = {"Content-Encoding": "gzip"}
+    reply = requests.post(f"{split.url}/generate", b"\x1f\x8b", headers=packed, timeout=10)
+    assert reply.status_code == 400 and "not valid JSON" in reply.text
+    split.assert_unharmed()

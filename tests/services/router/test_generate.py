@@ -51,6 +51,19 @@ def test_nulls_defaults_and_unknown_keys_are_harmless(scripted):
     assert scripted.generate("Hello", sampling, **fields)["text"] == SCRIPT_TEXT
 
 
+def test_nulls_within_a_batchs_lists_are_harmless(scripted):
+    body = {"text": ["Hello"] * 2, "sampling_params": [{"max_new_tokens": 1}, None]}
+    body |= {"return_logprob": True, "token_ids_logprob": [[1], None], "lora_path": [None, None]}
+    first, second = scripted.post("/generate", body).json()
+    assert (first["text"], second["text"]) == (" world", SCRIPT_TEXT)
+    plain = {"prompt": "Hello", "response_format": {"type": "text", "json_schema": None}}
+    assert scripted.post("/v1/completions", plain).ok
+
+
+def test_a_batch_of_thousands_is_tokenized(scripted):
+    assert scripted.post("/tokenize", {"prompt": ["one"] * 3000}).json()["count"] == [2] * 3000
+
+
 def test_a_null_limit_is_the_rest_of_the_context(split):
     for sampling in ({"max_new_tokens": None}, {"use_remaining_context": True}):
         assert len(split.generate([1] * 300, sampling | {"ignore_eos": True})["output_ids"]) == 212

@@ -52,6 +52,13 @@ def test_content_takes_the_shape_that_the_template_expects(tokenizer, source, on
     ]
 
 
+@pytest.mark.parametrize("word", ["one ", "Hello"])
+def test_a_huge_prompt_is_encoded_only_until_it_is_surely_too_long(tokenizer, word):
+    service, text = TokenizerService(tokenizer, None, ""), word * 20000
+    whole, start = (service.encode(EncodeRequest(text=text, enough_tokens=n)) for n in (0, 100))
+    assert 100 < len(start) < 1000 < len(whole) and start[:101] == whole[:101]
+
+
 def test_an_earlier_tool_call_is_rendered_once(tokenizer):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     turn = {"role": "assistant", "content": None, "tool_calls": [call]}
