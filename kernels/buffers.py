@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.config.host import prefer_huge_pages
+
 # Rows start on cache lines, and a matmul may write whole vectors past their width.
 ROW_ALIGNMENT = 16
 
@@ -36,6 +38,7 @@ SEAT_SETTINGS = np.dtype(
 def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
     """A page-aligned tensor that takes memory only where it is written."""
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    prefer_huge_pages(memory)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from baton.cli.children import Child, start_redis, start_service
 from baton.cli.progress import Board
 from baton.config.errors import StartupError
-from baton.config.host import GB, available_memory, listen
+from baton.config.host import GB, available_memory, listen, usable_cores
 from baton.config.settings import Role, Settings
 from baton.models.source import fetch_model, fetch_tokenizer, read_config
 
@@ -56,6 +56,8 @@ def plan_services(settings: Settings, folder: Path) -> list[tuple[str, Role, Set
         memory_gb=settings.memory_gb or available_memory() / GB,
         local_workers=settings.prefill_workers + settings.decode_workers,
     )
+    if shared.local_workers * (settings.threads or usable_cores()) > usable_cores():
+        shared = replace(shared, turn_file=settings.turn_file or str(folder / "turn"))
     inner = replace(shared, api_key=None, admin_api_key=None, port=0)
     # They listen beyond this machine only to join a cluster that others are to reach.
     exposed = bool(settings.advertise_host and settings.redis_url)

@@ -39,12 +39,18 @@ class Member(MemberServicer):
     def status(self) -> pb.Status:
         return pb.Status()
 
+    async def work_arrives(self) -> None:
+        """Lets an idle member sleep. It may return early."""
+        await asyncio.Event().wait()
+
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Status]:
         yield pb.Status(description=self.description)
         sent = pb.Status()
         while True:
             if (status := self.status()) != sent:
                 yield (sent := status)
+            elif status == pb.Status():
+                await self.work_arrives()
             await asyncio.sleep(STATUS_SECONDS)
 
     async def Metrics(self, request: pb.MetricsRequest, context: Context) -> pb.MetricsResponse:

@@ -1,7 +1,9 @@
 """Facts about this machine, and every call that only Linux has."""
 
+import contextlib
 import ctypes
 import ipaddress
+import mmap
 import os
 import signal
 import socket
@@ -50,6 +52,13 @@ def cgroup_headrooms(root: Path) -> list[int]:
 
 def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    """Far fewer faults when it is first written, and far fewer TLB misses after."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel was built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def die_with_parent() -> None:

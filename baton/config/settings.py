@@ -89,6 +89,9 @@ class EngineFlags:
         "auto", "The native kernels' instruction set; `auto` is the best that runs."
     )
     threads: int | None = flag(None, "For each worker; by default one for each core.", POSITIVE)
+    turn_file: str | None = flag(
+        None, "Workers with the same file take turns at computing. `baton serve` sets it."
+    )
     page_size: int = flag(16, "Tokens in a KV page.", POSITIVE)
     max_running_requests: int = flag(256, "For each worker; the rest wait.", POSITIVE)
     max_total_tokens: int | None = flag(None, "Cap on each worker's KV pool.", POSITIVE)

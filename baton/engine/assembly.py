@@ -17,6 +17,7 @@ from baton.engine.paging import Paging
 from baton.engine.plan import Limits
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
+from baton.engine.turns import Turns
 from baton.kernels.backends import choose_ops
 from baton.kernels.buffers import PAGE_LAYOUT
 from baton.models.spec import ModelSpec, read_spec
@@ -30,6 +31,7 @@ class Assembly:
     engine: Engine
     arena: np.ndarray
     info: WorkerInfo
+    turns: Turns | None
 
 
 def pool_layout(spec: ModelSpec, page_size: int) -> PoolLayout:
@@ -75,5 +77,7 @@ def assemble(settings: Settings, progress: Callable[[str], None] = lambda stage:
     cache = RadixCache(pages, len(layout.groups))
     paging = Paging(cache, PageHasher(page_format), info.caches_prefixes)
     runner = Runner(spec, weights, ops, layout, pages, limits)
-    engine = Engine(Scheduler(paging, limits, time.monotonic), runner.run, spec.info.vocab_size)
-    return Assembly(engine, runner.arena, info)
+    turns = Turns(settings.turn_file) if settings.turn_file else None
+    run_step = turns.take()(runner.run) if turns else runner.run
+    engine = Engine(Scheduler(paging, limits, time.monotonic), run_step, spec.info.vocab_size)
+    return Assembly(engine, runner.arena, info, turns)

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton.engine.scheduler import Scheduler
+from baton.engine.turns import Turns
 
 FALLBACK_REASONS = ("mismatch", "refused", "timeout", "broken")
 RATE_SECONDS = 1.0
@@ -18,14 +19,16 @@ def steps_of_ten(first: int, last: int) -> list[float]:
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, registry: CollectorRegistry, scheduler: Scheduler) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, scheduler: Scheduler, turns: Turns | None
+    ) -> None:
         def histogram(name: str, meaning: str, first: int, last: int) -> Histogram:
             return Histogram(name, meaning, buckets=steps_of_ten(first, last), registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, registry=registry)
 
-        self._scheduler = scheduler
+        self._scheduler, self._turns = scheduler, turns
         self._rate, self._rate_since = 0.0, (time.monotonic(), 0)
         queued = histogram("sglang:queue_time_seconds", "Wait for a seat and pages.", -3, 3)
         scheduler.on_queued = queued.observe
@@ -67,6 +70,7 @@ class WorkerMetrics(Collector):
         filling = sum(job.fill_until is not None for job in scheduler.running.values())
         preempted = sum(job.reuse.preemptions > 0 for job in scheduler.waiting)
         hit_rate = counts.hit_tokens / max(counts.admitted_tokens, 1)
+        skipped = self._turns.skipped if self._turns else 0
         gauges = [
             ("sglang:num_running_reqs", "Requests with a seat.", len(scheduler.running)),
             ("sglang:num_queue_reqs", "Requests without one.", len(scheduler.waiting)),
@@ -91,6 +95,7 @@ class WorkerMetrics(Collector):
             ("baton:step_requests", "Requests, summed over steps.", counts.batched_jobs),
             ("baton:computed_tokens", "Positions computed here.", counts.computed_tokens),
             ("baton:prompt_splits", "Steps that ended inside a prompt.", counts.split_prompts),
+            ("baton:turns_skipped", "Steps run beside a stalled worker's turn.", skipped),
         ]
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
         yield from (CounterMetricFamily(*counter) for counter in counters)

@@ -40,22 +40,23 @@ class Runner:
         layer_caches = [caches[layer] for layer in range(model.layers)]
         state = SamplingState.allocate(limits.seats, limits.max_length, model.vocab_size)
 
-        batch, picks = Batch.allocate(limits.rows), Batch.allocate(max(limits.seats, SCORED_ROWS))
-        tokens, pick_rows, drawn = (torch.zeros_like(b.seats) for b in (batch, picks, picks))
+        # All rows; those whose logits are wanted; and those whose logits are being computed.
+        batch, wanted = Batch.allocate(limits.rows), Batch.allocate(limits.rows)
+        picks = Batch.allocate(max(limits.seats, SCORED_ROWS))
+        tokens, wanted_rows = torch.zeros(2, limits.rows, dtype=torch.int32)
+        pick_rows, drawn = torch.zeros(2, len(picks.seats), dtype=torch.int32)
         picked, logits = picks.rows(model.width), picks.rows(model.vocab_size)
-        decoder = Decoder(model, weights, ops, batch, limits.max_length)
-        self._forward = ops.capture(lambda: decoder.forward(tokens, layer_caches))
+        decoder = Decoder(model, weights, ops, batch, wanted, limits.max_length)
+        self._forward = ops.capture(lambda: decoder.forward(tokens, wanted_rows, layer_caches))
         self._head = ops.capture(lambda: decoder.head(logits, picked, pick_rows))
         self._sample = ops.capture(lambda: ops.sample(drawn, logits, picks, state))
         self._log_softmax = ops.capture(lambda: ops.log_softmax(logits))
 
-        self._state, self._batch, self._picks, self._logits = state, batch, picks, logits.data
+        self._state, self._logits = state, logits.data
+        self._batch, self._wanted, self._picks = batch, wanted, picks
         self._tables, self._history = tables.numpy(), state.history.numpy()
-        self._tokens, self._pick_rows, self._drawn = (
-            tokens.numpy(),
-            pick_rows.numpy(),
-            drawn.numpy(),
-        )
+        self._tokens, self._wanted_rows = tokens.numpy(), wanted_rows.numpy()
+        self._pick_rows, self._drawn = pick_rows.numpy(), drawn.numpy()
         self._logprobs: dict[int, Logprobs] = {}
 
     def run(self, plan: Plan) -> Result:
@@ -65,21 +66,24 @@ class Runner:
             pages = slice(mapping.first_page, mapping.first_page + len(mapping.blocks))
             self._tables[:, mapping.seat, pages] = np.transpose(mapping.blocks)
 
-        counts = plan.ends - plan.starts
-        # A seat's position p is in row p + offset.
-        offsets = counts.cumsum() - plan.ends
-        seats, positions = (
-            plan.seats.repeat(counts),
-            np.arange(counts.sum()) - offsets.repeat(counts),
-        )
+        seats, positions, offsets = lay_out(plan.seats, plan.starts, plan.ends)
         fill(self._batch, seats, positions)
         self._tokens[: len(seats)] = self._history[seats, positions]
+
+        first_wanted = plan.ends - plan.draws
+        for index, span in plan.scored.items():
+            first_wanted[index] = span.start
+        seats, positions, wanted_offsets = lay_out(plan.seats, first_wanted, plan.ends)
+        fill(self._wanted, seats, positions)
+        self._wanted_rows[: len(seats)] = positions + offsets.repeat(plan.ends - first_wanted)
         self._forward()
 
-        tokens, scores = self._draw(plan, offsets)
+        tokens, scores = self._draw(plan, wanted_offsets)
         prompt_scores = {
             index: [
-                self._score_prompt(plan.seats[index], span[at : at + SCORED_ROWS], offsets[index])
+                self._score_prompt(
+                    plan.seats[index], span[at : at + SCORED_ROWS], wanted_offsets[index]
+                )
                 for at in range(0, len(span), SCORED_ROWS)
             ]
             for index, span in plan.scored.items()
@@ -137,6 +141,13 @@ class Runner:
         fill(self._picks, seats, positions)
         self._pick_rows[: len(seats)] = positions + offsets
         self._head()
+
+
+def lay_out(seats: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each row's seat and position; and for each seat, what to add to a position to get its row."""
+    counts = ends - starts
+    offsets = counts.cumsum() - ends
+    return seats.repeat(counts), np.arange(counts.sum()) - offsets.repeat(counts), offsets
 
 
 def fill(batch: Batch, seats: np.ndarray, positions: np.ndarray) -> None:

@@ -34,7 +34,7 @@ class Worker(Member):
             log.warning("this machine has a GPU, but this version of Baton computes on the CPU")
         built = assemble(settings, lambda stage: report("progress", stage))
         self.engine = built.engine
-        self._series = WorkerMetrics(self.metrics, self.engine.scheduler)
+        self._series = WorkerMetrics(self.metrics, self.engine.scheduler, built.turns)
 
         name = self.description.id
         transport = Transport(settings.kv_transport, name, built.arena, is_loopback(settings.host))
@@ -66,6 +66,9 @@ class Worker(Member):
             backlog_tokens=sum(len(job.tokens) - job.computed for job in jobs),
             throughput=self._series.throughput(),
         )
+
+    async def work_arrives(self) -> None:
+        await self.engine.turn()
 
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Context

@@ -11,57 +11,74 @@ from baton.models.rope import rope_table
 from baton.models.weights import Layer, Linear, Weights
 
 
-class Decoder:
-    def __init__(
-        self, model: Architecture, weights: Weights, ops: Ops, batch: Batch, positions: int
-    ) -> None:
-        self._model, self._weights, self._ops, self._batch = model, weights, ops, batch
-        self._rope = rope_table(model, positions) if model.rope else None
-        matrices = model.layer_matrices()
-        self._residual = batch.rows(model.width)
-        self._normed = batch.rows(model.width)
-        # What the last block adds to the residual. The next norm does the adding.
-        self._update = batch.rows(model.width)
-        self._qkv = batch.rows(matrices["qkv"][0])
-        self._attended = batch.rows(model.heads * model.head_dim)
-        self._up = batch.rows(matrices["up"][0])
-        self._activated = batch.rows(model.mlp_width)
+class Activations:
+    """The buffers for one batch of rows."""
 
-    def forward(self, tokens: Tensor, caches: Sequence[LayerCache]) -> None:
-        ops, weights = self._ops, self._weights
-        ops.embed(self._residual, weights.embedding, tokens)
+    def __init__(self, model: Architecture, batch: Batch) -> None:
+        self.batch = batch
+        matrices, keys_at = model.layer_matrices(), model.heads * model.head_dim
+        self.residual = batch.rows(model.width)
+        self.normed = batch.rows(model.width)
+        # What the last block adds to the residual. The next norm does the adding.
+        self.update = batch.rows(model.width)
+        self.qkv = batch.rows(matrices["qkv"][0])
+        self.queries = self.qkv.columns(0, keys_at)
+        self.keys = self.qkv.columns(keys_at, keys_at + model.kv_heads * model.head_dim)
+        self.attended = batch.rows(keys_at)
+        self.up = batch.rows(matrices["up"][0])
+        self.activated = batch.rows(model.mlp_width)
+
+
+class Decoder:
+    """Every row of `batch` gets its KV. Only those in `wanted` go on past the last layer's."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        ops: Ops,
+        batch: Batch,
+        wanted: Batch,
+        positions: int,
+    ) -> None:
+        self._model, self._weights, self._ops = model, weights, ops
+        self._rope = rope_table(model, positions) if model.rope else None
+        self._all, self._wanted = Activations(model, batch), Activations(model, wanted)
+
+    def forward(self, tokens: Tensor, wanted_rows: Tensor, caches: Sequence[LayerCache]) -> None:
+        ops, weights, x = self._ops, self._weights, self._all
+        ops.embed(x.residual, weights.embedding, tokens)
         if weights.positions is not None:
-            ops.embed(self._residual, weights.positions, self._batch.positions, add=True)
+            ops.embed(x.residual, weights.positions, x.batch.positions, add=True)
         for index, (layer, cache) in enumerate(zip(weights.layers, caches, strict=True)):
-            update = self._update if index else None
-            ops.norm(self._normed, self._residual, layer.attention_norm, update)
-            self._attention(layer, cache)
-            ops.norm(self._normed, self._residual, layer.mlp_norm, self._update)
-            self._mlp(layer)
-        ops.norm(self._normed, self._residual, weights.final_norm, self._update)
+            ops.norm(x.normed, x.residual, layer.attention_norm, x.update if index else None)
+            self._write_kv(x, layer, cache)
+            if layer is weights.layers[-1]:
+                ops.gather(self._wanted.residual, x.residual, wanted_rows)
+                ops.gather(self._wanted.queries, x.queries, wanted_rows)
+                x = self._wanted
+            ops.attend(x.attended, x.queries, cache, x.batch, self._model.head_dim**-0.5)
+            self._linear(x.update, x.attended, layer.out)
+            ops.norm(x.normed, x.residual, layer.mlp_norm, x.update)
+            self._mlp(x, layer)
+        ops.norm(x.normed, x.residual, weights.final_norm, x.update)
 
     def head(self, logits: Rows, picked: Rows, rows: Tensor) -> None:
-        """The logits of some of the rows that `forward` computed."""
-        self._ops.gather(picked, self._normed, rows)
+        """The logits of some of the wanted rows."""
+        self._ops.gather(picked, self._wanted.normed, rows)
         self._ops.linear(logits, picked, self._weights.head, None)
 
-    def _attention(self, layer: Layer, cache: LayerCache) -> None:
-        ops, model = self._ops, self._model
-        keys_at = model.heads * model.head_dim
-        queries = self._qkv.columns(0, keys_at)
-        keys = self._qkv.columns(keys_at, keys_at + model.kv_heads * model.head_dim)
-        self._linear(self._qkv, self._normed, layer.qkv)
+    def _write_kv(self, x: Activations, layer: Layer, cache: LayerCache) -> None:
+        self._linear(x.qkv, x.normed, layer.qkv)
         if layer.query_norm and layer.key_norm:
-            ops.norm(queries, queries, layer.query_norm)
-            ops.norm(keys, keys, layer.key_norm)
-        ops.write_kv(self._qkv, cache, self._batch, self._rope)
-        ops.attend(self._attended, queries, cache, self._batch, model.head_dim**-0.5)
-        self._linear(self._update, self._attended, layer.out)
+            self._ops.norm(x.queries, x.queries, layer.query_norm)
+            self._ops.norm(x.keys, x.keys, layer.key_norm)
+        self._ops.write_kv(x.qkv, cache, x.batch, self._rope)
 
-    def _mlp(self, layer: Layer) -> None:
-        self._linear(self._up, self._normed, layer.up)
-        self._ops.activate(self._activated, self._up, self._model.activation)
-        self._linear(self._update, self._activated, layer.down)
+    def _mlp(self, x: Activations, layer: Layer) -> None:
+        self._linear(x.up, x.normed, layer.up)
+        self._ops.activate(x.activated, x.up, self._model.activation)
+        self._linear(x.update, x.activated, layer.down)
 
     def _linear(self, out: Rows, x: Rows, linear: Linear) -> None:
         self._ops.linear(out, x, linear.weight, linear.bias)

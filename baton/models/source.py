@@ -18,12 +18,14 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 ELSEWHERE = ("*/*.json", "*/*.txt", "*/*.model", "*/*.safetensors")
 
 
-class Silent(tqdm):
+class Patient(tqdm):
+    """A progress bar that shows only if there is something to wait for."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        super().__init__(*arguments, **options | {"delay": 2})
 
 
-def fetch(name: str, settings: Settings, patterns: list[str], quiet: bool = True) -> Path:
+def fetch(name: str, settings: Settings, patterns: list[str]) -> Path:
     """A folder with the model's files that match."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
@@ -35,7 +37,7 @@ def fetch(name: str, settings: Settings, patterns: list[str], quiet: bool = True
             cache_dir=settings.download_dir,
             allow_patterns=patterns,
             ignore_patterns=list(ELSEWHERE),
-            tqdm_class=Silent if quiet else None,
+            tqdm_class=Patient,
         )
         return Path(folder)
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
@@ -100,7 +102,7 @@ def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 def fetch_model(settings: Settings) -> Path:
     weights = () if settings.load_format == "dummy" else WEIGHT_FILES
-    return fetch(model_name(settings), settings, ["*config.json", *weights], quiet=False)
+    return fetch(model_name(settings), settings, ["*config.json", *weights])
 
 
 def fetch_tokenizer(settings: Settings) -> Path:

@@ -37,7 +37,7 @@ void weigh_tile(float* sums, Index stride, const float* weights, const T* const*
       BATON_UNROLL
       for (int v = 0; v < 2 * S; v++) {
         Words words = load<Words>(values[key] + at + v / kPerWord<T> * kPerWord<T> * kLanes);
-        tile[r][v] = multiply_add(weight, widen<T, 2 * R * S>(words, v % 2), tile[r][v]);
+        tile[r][v] = multiply_add(weight, widen<T>(words, v % 2), tile[r][v]);
       }
     }
   }
@@ -51,8 +51,9 @@ void weigh_tile(float* sums, Index stride, const float* weights, const T* const*
 template <class T>
 void weigh(float* sums, Index stride, const float* weights, const T* const* values, Index rows,
            Index begin, Index end) {
-  for (Index row = 0; begin < end && row < rows; row += 6) {
-    with_constant<6>(rows - row, [&](auto tile_rows) {
+  constexpr int kMostRows = std::min(6, BATON_ACCUMULATORS / 2);
+  for (Index row = 0; begin < end && row < rows; row += kMostRows) {
+    with_constant<kMostRows>(rows - row, [&](auto tile_rows) {
       constexpr int R = decltype(tile_rows)::value;
       constexpr int kMost = std::min(4, BATON_ACCUMULATORS / (2 * R));
       for (Index at = 0; at < stride; at += kMost * kSpan) {
@@ -69,7 +70,7 @@ void weigh(float* sums, Index stride, const float* weights, const T* const* valu
 // number of panels or a head no whole number of spans: then from a padded copy.
 template <class T>
 struct Segment {
-  const uint32_t* panels[kSegment / kPanel];
+  const uint32_t* panels[kSegment / kPanel + kTilePanels] = {};
   Index word_stride;
   const T* values[kSegment];
 

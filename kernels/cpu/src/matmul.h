@@ -14,11 +14,16 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kTileRows = std::min(6, BATON_ACCUMULATORS / kPanelVectors);
 constexpr int kTilePanels = 4;
 
+constexpr int panels_for(int rows) {
+  return std::clamp(BATON_ACCUMULATORS / (rows * kPanelVectors), 1, kTilePanels);
+}
+
 // X is the input's type: float, or BFloat16 where the processor multiplies pairs.
 template <class X>
 struct Product {
   const X* x;
   Index x_stride;
+  // Followed by the kTilePanels that will probably be needed next, which are only prefetched.
   const uint32_t* const* panels;
   Index word_stride;
   Index words;
@@ -28,7 +33,7 @@ struct Product {
 };
 
 template <class W, int R, int P, class X>
-void multiply_tile(const Product<X>& p, Index row, Index panel) {
+void multiply_tile(const Product<X>& p, Index row, Index panel, Index ahead, Index ahead_step) {
   constexpr int V = P * kPanelVectors;
   const X* x = p.x + row * p.x_stride;
   float* out = p.out + row * p.out_stride + panel * kPanel;
@@ -40,6 +45,14 @@ void multiply_tile(const Product<X>& p, Index row, Index panel) {
       sums[r][v] = p.resume ? load(out + r * p.out_stride + v * kLanes) : Floats{};
   }
   for (Index word = 0, at = 0; word < p.words; word++, at += p.word_stride, x += kPerWord<W>) {
+    BATON_UNROLL
+    for (int n = 0; n < P; n++) {
+      // A single row is through its panels too soon for the next ones to be worth the cache.
+      if (R == 1) __builtin_prefetch(p.panels[panel + n] + at + 8 * kPanel);
+      if (R > 1)
+        __builtin_prefetch(reinterpret_cast<const char*>(p.panels[panel + P + n]) + ahead, 0, 2);
+    }
+    ahead += ahead_step;
     auto weights = [&](int v) {
       return load<Words>(p.panels[panel + v / kPanelVectors] + at + v % kPanelVectors * kLanes);
     };
@@ -51,7 +64,7 @@ void multiply_tile(const Product<X>& p, Index row, Index panel) {
           Floats input = splat(x[r * p.x_stride + part]);
           BATON_UNROLL
           for (int v = 0; v < V; v++)
-            sums[r][v] = multiply_add(input, widen<W, R * V>(weights(v), part), sums[r][v]);
+            sums[r][v] = multiply_add(input, widen<W>(weights(v), part), sums[r][v]);
         }
       }
     } else {
@@ -72,20 +85,26 @@ void multiply_tile(const Product<X>& p, Index row, Index panel) {
   }
 }
 
+// The rows are cut into even tiles. While they pass over some panels, each fetches its share of
+// the next ones, so that memory stays busy during the arithmetic.
 template <class W, class X>
 void multiply(const Product<X>& p, Index rows, Index panels) {
-  for (Index row = 0; row < rows; row += kTileRows) {
-    with_constant<kTileRows>(rows - row, [&](auto tile_rows) {
-      constexpr int R = decltype(tile_rows)::value;
-      // Fewer rows take more panels, to keep enough sums and memory streams in flight.
-      constexpr int kFit = (BATON_ACCUMULATORS - (R < kTileRows ? 4 : 0)) / (R * kPanelVectors);
-      constexpr int kMost = std::clamp(kFit, 1, kTilePanels);
-      for (Index panel = 0; panel < panels; panel += kMost) {
-        with_constant<kMost>(panels - panel, [&](auto tile_panels) {
-          multiply_tile<W, R, decltype(tile_panels)::value>(p, row, panel);
+  const Index tiles = ceil_div(rows, kTileRows), step = ceil_div(p.word_stride * 4, tiles);
+  const Index small = rows / tiles, larger_tiles = rows % tiles;
+  // Fewer rows take more panels, to keep enough sums and memory streams in flight.
+  const Index most = panels_for(ceil_div(rows, tiles));
+  for (Index panel = 0; panel < panels; panel += most) {
+    for (Index tile = 0, row = 0; tile < tiles; tile++) {
+      const Index count = small + (tile < larger_tiles);
+      with_constant<kTileRows>(count, [&](auto tile_rows) {
+        constexpr int R = decltype(tile_rows)::value;
+        with_constant<panels_for(R)>(std::min(most, panels - panel), [&](auto tile_panels) {
+          multiply_tile<W, R, decltype(tile_panels)::value>(p, row, panel, tile * step * p.words,
+                                                            step);
         });
-      }
-    });
+      });
+      row += count;
+    }
   }
 }
 
@@ -93,7 +112,7 @@ template <class W, class Input>
 void add_product(Program& program, Rows out, Input input, Index x_stride, Weight weight,
                  const float* bias) {
   // A task's inputs and weights stay in the second-level cache at these sizes.
-  constexpr Index kTaskRows = 16 * kTileRows, kPassWords = 512;
+  constexpr Index kTaskRows = 16 * kTileRows, kPassWords = 1024;
   const Index panels = ceil_div(out.width, kPanel);
   auto task_panels = std::make_shared<Index>();
 
@@ -111,8 +130,13 @@ void add_product(Program& program, Rows out, Input input, Index x_stride, Weight
     for (Index r = 0; bias && r < rows; r++)
       std::copy_n(bias + column, columns, out[row + r] + column);
     for (Index word = 0; word < weight.words; word += kPassWords) {
-      const uint32_t* starts[kTilePanels];
+      // Next comes this task's next pass, and after the last the next task's first.
+      const uint32_t* starts[2 * kTilePanels];
+      const uint32_t* next = word + kPassWords < weight.words
+                                 ? weight.panel(first) + (word + kPassWords) * kPanel
+                                 : weight.panel(first + count);
       for (Index n = 0; n < count; n++) starts[n] = weight.panel(first + n) + word * kPanel;
+      for (Index n = 0; n < kTilePanels; n++) starts[count + n] = next + n * weight.words * kPanel;
       auto x = input() + row * x_stride + word * kPerWord<W>;
       Index words = std::min(kPassWords, weight.words - word);
       Product<std::decay_t<decltype(*x)>> product{

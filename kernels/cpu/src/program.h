@@ -16,12 +16,18 @@
 
 namespace baton {
 
+// One thread's part of an op's tasks.
+struct alignas(64) Share {
+  std::atomic<Index> next{0};
+  Index end = 0;
+};
+
 struct Op {
   // Called at the start of each replay: reads the step's sizes and returns the number of tasks.
   std::function<Index(Index threads)> plan;
   std::function<void(Index task)> run;
   Index tasks = 0;
-  alignas(64) std::atomic<Index> claimed{0};
+  std::vector<Share> shares;
   alignas(64) std::atomic<Index> finished{0};
 };
 
@@ -48,16 +54,27 @@ class Program {
   void plan(Index threads) {
     for (Op& op : ops_) {
       op.tasks = op.plan(threads);
-      op.claimed = op.finished = 0;
+      op.finished = 0;
+      if (op.shares.empty()) op.shares = std::vector<Share>(threads);
+      for (Index i = 0; i < threads; i++) {
+        op.shares[i].next.store(ceil_div(op.tasks * i, threads), std::memory_order_relaxed);
+        op.shares[i].end = ceil_div(op.tasks * (i + 1), threads);
+      }
     }
   }
 
-  // Threads wait for an op's tasks, not for each other: one that has lost its core delays nobody
-  // unless it holds a task.
-  void work() {
+  // A thread takes its own share in order, so that it can prefetch for its next task, and then
+  // helps with the others. It waits for the tasks, not for the threads: one that has lost its core
+  // delays nobody unless it holds a task.
+  void work(Index thread) {
     for (Op& op : ops_) {
-      for (Index task; op.claimed < op.tasks && (task = op.claimed++) < op.tasks; op.finished++)
-        op.run(task);
+      for (Index i = 0, n = op.shares.size(); i < n && op.finished < op.tasks; i++) {
+        Share& share = op.shares[(thread + i) % n];
+        Index done = 0;
+        for (Index task; share.next < share.end && (task = share.next++) < share.end; done++)
+          op.run(task);
+        if (done) op.finished += done;
+      }
       spin_until([&] { return op.finished == op.tasks; });
     }
   }
@@ -73,7 +90,7 @@ class Program {
 class Pool {
  public:
   explicit Pool(Index threads) {
-    for (Index i = 1; i < threads; i++) threads_.emplace_back([this] { serve(); });
+    for (Index i = 1; i < threads; i++) threads_.emplace_back([this, i] { serve(i); });
   }
 
   ~Pool() {
@@ -84,7 +101,7 @@ class Pool {
   void replay(Program& program) {
     program.plan(threads_.size() + 1);
     announce([&] { program_ = &program, replays_++; });
-    program.work();
+    program.work(0);
     {
       std::lock_guard lock(mutex_);
       program_ = nullptr;
@@ -102,7 +119,7 @@ class Pool {
     changed_.notify_all();
   }
 
-  void serve() {
+  void serve(Index thread) {
     for (Index seen = 0;;) {
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return closing_ || (program_ && replays_ != seen); });
@@ -111,7 +128,7 @@ class Pool {
       seen = replays_;
       working_++;
       lock.unlock();
-      program->work();
+      program->work(thread);
       working_--;
     }
   }

@@ -62,20 +62,11 @@ BATON_INLINE void store(float* to, Floats v, Index left) {
   for (Index i = 0; i < left; i++) to[i] = v[i];
 }
 
-// Value number `part` of each word, as a float, for a tile that keeps `Sums` registers busy.
-template <class T, int Sums>
+// Value number `part` of each word, as a float.
+template <class T>
 BATON_INLINE Floats widen(Words words, int part) {
   if (kPerWord<T> == 1) return (Floats)words;
-  if (part == 0) return (Floats)(words << 16);
-#ifdef __AVX2__
-  if (kLanes == 8 && Sums == BATON_ACCUMULATORS) {
-    // No register is left for a mask. This keeps the compiler from making one of two shifts.
-    words >>= 16;
-    asm("" : "+x"(words));
-    return (Floats)(words << 16);
-  }
-#endif
-  return (Floats)(words & 0xffff0000u);
+  return (Floats)(part == 0 ? words << 16 : words & 0xffff0000u);
 }
 
 inline float widen(float x) { return x; }
