@@ -9,6 +9,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from baton.config.errors import StartupError
 from baton.config.host import is_wildcard, join_address, listen
 from baton.config.settings import Role, Settings
 
@@ -42,7 +43,10 @@ class RpcServer:
         # With gRPC's default, a second server would silently share a busy port.
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
         self._server = grpc.aio.server(options=options)
-        self.port = self._server.add_insecure_port(address)
+        try:
+            self.port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}") from None
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
 

@@ -8,6 +8,8 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -17,37 +19,49 @@ from baton.config.errors import StartupError
 GB = 1e9
 PR_SET_PDEATHSIG = 1
 
-# For each cgroup version: the mount, the controller's name in /proc, and its files.
-CGROUPS = (
-    ("sys/fs/cgroup", "", "memory.max", "memory.current"),
-    ("sys/fs/cgroup/memory", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+# The limit's file and the usage's, in versions 2 and 1 of cgroups.
+MEMORY_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
+CPU_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+
+
+def cgroup_folders(root: Path) -> Iterator[Path]:
+    """This process's cgroups and all above them, since a limit on any of them binds."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        yield from (root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents))
+
+
+def cgroup_cores(root: Path) -> Iterator[int]:
+    """Each CPU quota in whole cores. A pool of threads that outruns it is stopped mid-step."""
+    for folder in cgroup_folders(root):
+        files = (folder / name for name in CPU_FILES)
+        words = " ".join(file.read_text() for file in files if file.exists()).split()
+        if words and words[0] not in ("max", "-1"):
+            yield int(words[0]) // int(words[1])
+
+
+def cgroup_headrooms(root: Path) -> Iterator[int]:
+    """The bytes left under each memory limit. Cached files can be dropped, so they do not count."""
+    for folder, (limit_file, usage_file) in product(cgroup_folders(root), MEMORY_FILES):
+        limit = folder / limit_file
+        if limit.exists() and limit.read_text().strip() != "max":
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            files = sum(int(stats.get(key, 0)) for key in ("active_file", "inactive_file"))
+            yield int(limit.read_text()) - int((folder / usage_file).read_text()) + files
 
 
 def usable_cores() -> int:
     if sys.platform != "linux":
         return psutil.cpu_count(logical=False) or 1
     # A core's second hardware thread adds nothing to kernels that fill its vector units.
-    threads_per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
-    return max(1, len(os.sched_getaffinity(0)) // threads_per_core)
-
-
-def cgroup_headrooms(root: Path) -> list[int]:
-    """The bytes left under each limit that is set on this process's cgroup or above it."""
-    listing = root / "proc/self/cgroup"
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    paths = dict(line.split(":", 2)[1:] for line in lines)
-    headrooms = []
-    for mount, controller, limit_file, usage_file in CGROUPS:
-        own = Path(paths.get(controller, "/").lstrip("/"))
-        for folder in (root / mount / level for level in (own, *own.parents)):
-            limit = folder / limit_file
-            if limit.exists() and limit.read_text().strip() != "max":
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                files = sum(int(stats.get(key, 0)) for key in ("active_file", "inactive_file"))
-                used = int((folder / usage_file).read_text()) - files
-                headrooms.append(int(limit.read_text()) - used)
-    return headrooms
+    threads = psutil.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) * (psutil.cpu_count(logical=False) or threads) // threads
+    return max(1, min([allowed, *cgroup_cores(Path("/"))]))
 
 
 def available_memory() -> int:

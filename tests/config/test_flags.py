@@ -8,7 +8,7 @@ from baton.cache.layout import PoolLayout
 from baton.cli.main import make_parser
 from baton.config.errors import StartupError
 from baton.config.flags import read_settings, to_environment
-from baton.config.host import cgroup_headrooms
+from baton.config.host import cgroup_cores, cgroup_headrooms
 from baton.config.settings import Settings
 from baton.engine.memory import pool_pages
 
@@ -43,25 +43,30 @@ def test_workers_split_half_of_what_is_left():
     assert pool_pages(replace(settings, max_total_tokens=170), layout, 2e9, shared=True) == 10
 
 
-@pytest.mark.parametrize(
-    ("listing", "mount", "limit", "usage"),
-    [
-        ("0::/pod/own", "", "memory.max", "memory.current"),
-        ("4:memory:/pod/own", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-    ],
-)
-def test_a_parent_cgroups_limit_counts_and_its_file_cache_does_not(
-    tmp_path, listing, mount, limit, usage
-):
-    files = {"proc/self/cgroup": listing}
-    pod = {
-        limit: "1000\n",
-        usage: "700\n",
-        "memory.stat": "inactive_file 300\n",
-        f"own/{limit}": "max\n",
-    }
-    files |= {f"sys/fs/cgroup/{mount}/pod/{name}": text for name, text in pod.items()}
-    for name, text in files.items():
+CGROUPS = {
+    "0::/pod/own": {
+        "pod/memory.max": "1000",
+        "pod/memory.current": "700",
+        "pod/memory.stat": "inactive_file 300",
+        "pod/cpu.max": "250000 100000",
+        "pod/own/memory.max": "max",
+        "pod/own/cpu.max": "max 100000",
+    },
+    "4:memory:/pod/own\n2:cpu,cpuacct:/pod/own": {
+        "memory/pod/memory.limit_in_bytes": "1000",
+        "memory/pod/memory.usage_in_bytes": "700",
+        "memory/pod/memory.stat": "inactive_file 300",
+        "cpu,cpuacct/pod/cpu.cfs_quota_us": "250000",
+        "cpu,cpuacct/pod/cpu.cfs_period_us": "100000",
+        "cpu,cpuacct/pod/own/cpu.cfs_quota_us": "-1",
+    },
+}
+
+
+@pytest.mark.parametrize("listing", CGROUPS, ids=["version 2", "version 1"])
+def test_a_parent_cgroups_limits_count_and_its_file_cache_does_not(tmp_path, listing):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in CGROUPS[listing].items()}
+    for name, text in (files | {"proc/self/cgroup": listing}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cgroup_headrooms(tmp_path) == [600]
+        (tmp_path / name).write_text(text + "\n")
+    assert (list(cgroup_headrooms(tmp_path)), list(cgroup_cores(tmp_path))) == ([600], [2])
