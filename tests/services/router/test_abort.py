@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+from itertools import islice
 
 import pytest
 
@@ -69,14 +70,17 @@ def test_an_id_is_taken_only_while_it_runs_and_abort_matches_its_prefix(scripted
 
 def test_an_abort_that_races_the_finish_gives_one_ending(scripted):
     endings = set()
-    for length in [*range(1, 40), 30000]:
-        with pending(
-            scripted, "Hello", ENDLESS | {"max_new_tokens": length}, rid="race", stream=True
-        ) as call:
-            response = call.getresponse()
+    # The aborts go out before the first token, after each one, and after the last.
+    points = [(length, seen) for length in range(1, 9) for seen in range(length + 1)]
+    for length, seen in [*points, (30000, 1)]:
+        sampling = ENDLESS | {"max_new_tokens": length}
+        with pending(scripted, "Hello", sampling, rid="race", stream=True) as call:
+            lines = call.getresponse()
+            stream = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+            events = list(islice(stream, seen))
             for _ in range(2):
                 scripted.post("/abort_request", {"rid": "race"})
-            events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
+            events += stream
         [ending] = filter(None, (event["meta_info"]["finish_reason"] for event in events))
         endings.add(ending["type"])
     assert endings == {"length", "abort"}
