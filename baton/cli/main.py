@@ -10,6 +10,7 @@ import sys
 from typing import NoReturn
 
 from baton import __version__
+from baton.cli import bench
 from baton.cluster.parent import exit_with_parent, report
 from baton.config.errors import StartupError
 from baton.config.flags import add_flags, read_settings
@@ -58,6 +59,7 @@ def make_parser() -> Parser:
     chat.add_argument("--system", help="A system message.")
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
+    bench.add_commands(commands.add_parser("bench", help="Measure servers, or the engine alone."))
     return parser
 
 
@@ -92,6 +94,8 @@ def main() -> None:
             from baton.cli.chat import chat
 
             sys.exit(chat(arguments))
+        if arguments.command == "bench":
+            sys.exit(bench.run(arguments, settings_from))
         settings = settings_from(arguments)
         configure_logs(arguments.command, settings.log_level)
         if arguments.command != "serve":

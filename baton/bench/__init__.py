@@ -1,0 +1,1 @@
+"""`baton bench`: measures running servers, and the engine alone."""

@@ -1,0 +1,204 @@
+"""The flags of `baton bench`. Each of its commands imports only what it needs."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from baton.bench.shapes import PRESETS
+from baton.config.errors import StartupError
+from baton.config.flags import add_flags
+from baton.config.logs import configure_logs
+from baton.config.settings import EngineFlags, ModelFlags, Settings
+
+RANDOM, PREFIX, SHAREGPT, MOONCAKE = "random", "generated-shared-prefix", "sharegpt", "mooncake"
+SLO_LATENCIES = ("ttft", "tpot", "e2e")
+
+
+def number(kind: type, wants: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            if holds(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wants}, not {text!r}")
+
+    return convert
+
+
+count = number(int, "a whole number above 0", lambda n: 0 < n < 2**31)
+natural = number(int, "a whole number, 0 or more", lambda n: n >= 0)
+token_id = number(int, "a token id", lambda n: 0 <= n < 2**31)
+amount = number(float, "a number above 0", lambda n: 0 < n < math.inf)
+rate = number(float, "a number above 0, or inf", lambda n: n > 0)
+
+
+def named_url(text: str) -> tuple[str, str]:
+    name, equals, url = text.partition("=")
+    if not equals or "://" in name:
+        name, url = "", text
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.query or parts.fragment:
+        raise argparse.ArgumentTypeError(f"must be an HTTP address or NAME=URL, not {text!r}")
+    if "@" in parts.netloc:
+        raise argparse.ArgumentTypeError("must have no user or password; pass --api-key")
+    return name or parts.netloc + parts.path, url
+
+
+def objective(text: str) -> tuple[str, float]:
+    name, colon, milliseconds = text.partition(":")
+    if not colon or name not in SLO_LATENCIES:
+        raise argparse.ArgumentTypeError(f"must be ttft:MS, tpot:MS or e2e:MS, not {text!r}")
+    return name, amount(milliseconds)
+
+
+@dataclass(frozen=True)
+class WorkloadFlag:
+    name: str
+    datasets: tuple[str, ...]
+    kind: Callable[[str], Any]
+    default: Any
+    meaning: str
+
+
+SYNTHETIC_FLAGS = (
+    WorkloadFlag("--num-prompts", (RANDOM, SHAREGPT, MOONCAKE), count, 100, "In each round."),
+    WorkloadFlag(
+        "--max-concurrency", (RANDOM, PREFIX, SHAREGPT, MOONCAKE), count, None, "Chats at a time."
+    ),
+    WorkloadFlag("--random-input-len", (RANDOM,), count, 128, "Tokens in a prompt."),
+    WorkloadFlag("--random-output-len", (RANDOM,), count, 128, "Tokens in an answer."),
+    WorkloadFlag("--gsp-num-groups", (PREFIX,), count, 4, "Different prefixes."),
+    WorkloadFlag("--gsp-prompts-per-group", (PREFIX,), count, 8, "Chats on each prefix."),
+    WorkloadFlag("--gsp-system-prompt-len", (PREFIX,), count, 1024, "Tokens in a prefix."),
+    WorkloadFlag("--gsp-question-len", (PREFIX,), count, 64, "Tokens that each turn adds."),
+    WorkloadFlag("--gsp-output-len", (PREFIX,), count, 32, "Tokens in an answer."),
+    WorkloadFlag("--gsp-num-turns", (PREFIX,), count, 1, "Of a chat, one after another."),
+)
+SERVING_FLAGS = (
+    *SYNTHETIC_FLAGS,
+    WorkloadFlag(
+        "--request-rate", (RANDOM, PREFIX, SHAREGPT), rate, math.inf, "Poisson arrivals a second."
+    ),
+    WorkloadFlag("--dataset-path", (SHAREGPT, MOONCAKE), Path, None, "JSON or JSON Lines, or .gz."),
+    WorkloadFlag("--tokenizer", (SHAREGPT,), str, None, "Id or folder; it measures the answers."),
+    WorkloadFlag("--sharegpt-output-len", (SHAREGPT,), count, None, "Replaces their lengths."),
+    WorkloadFlag("--sharegpt-context-len", (SHAREGPT,), count, None, "Skips longer exchanges."),
+    WorkloadFlag("--mooncake-speedup", (MOONCAKE,), amount, 1.0, "Divides the timestamps."),
+)
+
+
+def add_commands(bench: argparse.ArgumentParser) -> None:
+    modes = bench.add_subparsers(dest="mode", required=True, metavar="COMMAND")
+
+    def command(name: str, meaning: str, usage: str) -> argparse.ArgumentParser:
+        parser = modes.add_parser(
+            name, prog=f"{bench.prog} {name}", help=meaning, description=meaning, usage=usage
+        )
+        add(parser, "--rounds", count, 1, "Repeats, each with new prompts.")
+        add(parser, "--seed", natural, None, "Repeats the prompts of an earlier run.")
+        add(parser, "--output-file", Path, None, "Write the results here as JSON.")
+        return parser
+
+    serving = command("serving", "Load OpenAI-compatible servers.", "%(prog)s [flags]")
+    add_server_flags(serving)
+    add_workload_flags(serving, SERVING_FLAGS, (RANDOM, PREFIX, SHAREGPT, MOONCAKE))
+
+    usage = "%(prog)s [MODEL] [flags]"
+    one_batch = command("one-batch", "Time prefill and decode of fixed batches.", usage)
+    add(one_batch, "--batch-size", count, [1], "Requests in a batch.", nargs="+")
+    add(one_batch, "--input-len", count, [128], "Tokens in a prompt.", nargs="+")
+    add(one_batch, "--output-len", count, [32], "Tokens in an answer.", nargs="+")
+    offline = command("offline", "Run whole workloads through the engine alone.", usage)
+    add_workload_flags(offline, SYNTHETIC_FLAGS, (RANDOM, PREFIX))
+    for parser in one_batch, offline:
+        parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+        add(parser, "--bandwidth-gbs", amount, None, "Take this read bandwidth as measured.")
+        add(parser, "--matmul-gflops", amount, None, "Take this matmul rate as measured.")
+        add_flags(parser, (ModelFlags, EngineFlags))
+
+
+def add(parser: Any, name: str, kind: Any, usual: Any, meaning: str, **how: Any) -> None:
+    shown = " ".join(map(str, usual)) if isinstance(usual, list) else usual
+    meaning += "" if usual is None else f" (default {shown})"
+    metavar = {Path: "PATH", str: "TEXT"}.get(kind, "N")
+    parser.add_argument(
+        name, type=kind, help=meaning, **{"default": usual, "metavar": metavar} | how
+    )
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    several = {"nargs": "+", "action": "extend"}
+    meaning = "Servers, which take turns. (default http://127.0.0.1:30000)"
+    add(parser, "--base-url", named_url, None, meaning, metavar="[NAME=]URL", **several)
+    add(parser, "--model", str, None, "The name to ask for; by default each server's first.")
+    key = os.environ.get("BATON_API_KEY")
+    add(parser, "--api-key", str, None, "For every server; by default BATON_API_KEY.", default=key)
+    meaning = "The SLO: bounds on ttft, tpot and e2e, such as ttft:500 tpot:50."
+    add(parser, "--goodput", objective, None, meaning, metavar="NAME:MS", **several)
+    add(parser, "--plot", Path, None, "Draw the results into this .png, .svg or .pdf.")
+    meaning = "Synthetic prompts have ids from LOW to just below HIGH."
+    add(parser, "--token-range", token_id, [1000, 32000], meaning, nargs=2, metavar=("LOW", "HIGH"))
+    add(parser, "--warmup-requests", natural, 1, "Short ones that are not measured.")
+    add(parser, "--request-timeout", amount, 3600, "Seconds after which a request has failed.")
+    parser.add_argument("--disable-ignore-eos", action="store_true", help="Let answers end early.")
+
+
+def add_workload_flags(
+    parser: argparse.ArgumentParser, flags: tuple[WorkloadFlag, ...], datasets: tuple[str, ...]
+) -> None:
+    group = parser.add_argument_group("Workload")
+    either = group.add_mutually_exclusive_group()
+    either.add_argument("--preset", nargs="+", choices=PRESETS, help="Fixed workloads, in turn.")
+    either.add_argument(
+        "--dataset-name",
+        type=lambda name: PREFIX if name == "shared-prefix" else name,
+        choices=datasets,
+        help=f"(default {RANDOM})",
+    )
+    for flag in flags:
+        add(group, flag.name, flag.kind, flag.default, flag.meaning, default=None)
+
+
+def settle_workload(arguments: argparse.Namespace, flags: tuple[WorkloadFlag, ...]) -> None:
+    """Fills in defaults, and refuses a flag that the chosen workload would ignore."""
+    dataset = arguments.dataset_name = (
+        None if arguments.preset else arguments.dataset_name or RANDOM
+    )
+    for flag in flags:
+        name = flag.name.removeprefix("--").replace("-", "_")
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, flag.default)
+        elif dataset not in flag.datasets:
+            chosen = f"--dataset-name {dataset}" if dataset else "--preset"
+            raise StartupError(f"{flag.name} does not apply to {chosen}")
+
+
+def run(
+    arguments: argparse.Namespace, settings_from: Callable[[argparse.Namespace], Settings]
+) -> int:
+    if arguments.mode == "serving":
+        settle_workload(arguments, SERVING_FLAGS)
+        arguments.base_url = arguments.base_url or [named_url("127.0.0.1:30000")]
+        configure_logs("bench", "warning")
+        from baton.bench.serving import serving
+
+        return serving(arguments)
+    if arguments.mode == "offline":
+        settle_workload(arguments, SYNTHETIC_FLAGS)
+    settings = settings_from(arguments)
+    configure_logs("bench", settings.log_level)
+    from baton.bench.alone import offline, one_batch
+
+    (offline if arguments.mode == "offline" else one_batch)(arguments, settings)
+    return 0
