@@ -1,0 +1,71 @@
+"""Measures how fast this machine reads memory and multiplies matrices."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from baton.config.host import available_memory, usable_cores
+from baton.kernels.buffers import zeros
+
+BUFFER_BYTES = 2 << 30
+ROW_FLOATS = 1 << 14
+MATRIX_SIZES = (1024, 2048, 3072)
+# torch emulates bfloat16 without one of these, at a rate that says nothing about the machine.
+BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    bytes_per_s: float
+    flops: float
+
+
+def measure_machine(bytes_per_s: float | None, flops: float | None) -> Machine:
+    """Measures what is not given."""
+    cores, threads = usable_cores(), torch.get_num_threads()
+    torch.set_num_threads(cores)
+    try:
+        return Machine(cores, bytes_per_s or read_bandwidth(), flops or max(matmul_rates()))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def best_seconds(work: Callable[[], object], passes: int) -> float:
+    def timed() -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return min(timed() for _ in range(passes))
+
+
+def read_bandwidth(most_bytes: int = BUFFER_BYTES) -> float:
+    rows = min(most_bytes, available_memory() // 4) // (4 * ROW_FLOATS)
+    # Pages that were never written are all one page, which the cache would hold.
+    buffer = zeros(rows, ROW_FLOATS, dtype=torch.float32).fill_(1)
+    vector = torch.ones(ROW_FLOATS)
+    # A matrix-vector product walks several rows at once, which many processors prefetch better.
+    readers: list[Callable[[], object]] = [
+        buffer.sum,
+        partial(torch.mv, buffer, vector),
+        partial(np.matmul, buffer.numpy(), vector.numpy()),
+    ]
+    return buffer.nbytes / min(best_seconds(read, passes=5) for read in readers)
+
+
+def matmul_rates(sizes: tuple[int, ...] = MATRIX_SIZES) -> Iterator[float]:
+    has_bfloat16 = any(map(torch.cpu.get_capabilities().get, BFLOAT16_INSTRUCTIONS))
+    for size in sizes:
+        left, right = torch.rand(2, size, size)
+        products: list[Callable[[], object]] = [partial(torch.mm, left, right)]
+        if has_bfloat16:
+            products.append(partial(torch.mm, left.bfloat16(), right.bfloat16()))
+        products.append(partial(np.matmul, left.numpy(), right.numpy()))
+        # Small products get more passes, to outlast the other library's spinning threads.
+        passes = 2 * (max(sizes) // size) ** 2
+        yield from (2 * size**3 / best_seconds(product, passes) for product in products)
