@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.config.host import prefer_huge_pages
 
-# Rows start on cache lines, and a matmul may write whole vectors past their width.
+# Rows start on cache lines.
 ROW_ALIGNMENT = 16
 
 # Names the order of bytes that LayerCache describes.
@@ -51,7 +51,8 @@ class Rows:
 
     @classmethod
     def allocate(cls, capacity: int, width: int, count: Tensor) -> Self:
-        padded = -(-width // ROW_ALIGNMENT) * ROW_ALIGNMENT
+        # An odd number of lines, so that neighbouring rows fall into different cache sets.
+        padded = (-(-width // ROW_ALIGNMENT) | 1) * ROW_ALIGNMENT
         return cls(zeros(capacity, padded, dtype=torch.float32)[:, :width], count)
 
     @property

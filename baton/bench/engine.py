@@ -10,11 +10,11 @@ from baton.bench.load import Answer
 from baton.bench.workloads import Turn
 from baton.config.errors import StartupError
 from baton.engine.loop import Engine
-from baton.engine.request import Output, Request
+from baton.engine.request import Outputs, Request
 
 Result = TypeVar("Result")
 # Seconds after submitting, and what a step gave then.
-Delivery = tuple[float, list[Output]]
+Delivery = tuple[float, Outputs]
 
 
 async def driving(engine: Engine, work: Coroutine[Any, Any, Result]) -> Result:
@@ -35,7 +35,7 @@ async def run_together(engine: Engine, turns: Sequence[Turn]) -> list[Delivery]:
     deliveries: list[Delivery] = []
     unfinished, done = set(range(len(turns))), asyncio.Event()
 
-    def sink(outputs: list[Output]) -> None:
+    def sink(outputs: Outputs) -> None:
         deliveries.append((time.perf_counter() - began, outputs))
         unfinished.difference_update(output.key for output in outputs if output.finish)
         if not unfinished:
@@ -73,7 +73,7 @@ async def prefill_seconds(engine: Engine, turns: Sequence[Turn]) -> float:
 async def decode_seconds(engine: Engine, turns: Sequence[Turn]) -> list[float]:
     """The time per token of each step in which the whole batch decoded."""
 
-    def whole(outputs: list[Output]) -> bool:
+    def whole(outputs: Outputs) -> bool:
         return len({output.key for output in outputs}) == len(turns)
 
     steps = [

@@ -49,8 +49,8 @@ class RadixCache:
         assert count <= self.available
         while self.free < count:
             self._evict()
-        take = self._free_blocks.pop
-        return [Page(tuple(take() for _ in range(self._groups))) for _ in range(count)]
+        blocks = iter([self._free_blocks.pop() for _ in range(count * self._groups)])
+        return list(map(Page, zip(*[blocks] * self._groups, strict=True)))
 
     def publish(self, page: Page, page_hash: bytes) -> None:
         """If two requests have computed the same page, the first one's is cached."""

@@ -8,6 +8,7 @@ import signal
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from baton.cli.children import Child, start_redis, start_service
 from baton.cli.progress import Board
@@ -44,7 +45,29 @@ def serve(settings: Settings) -> int:
         return asyncio.run(Launcher(settings, Path(folder)).run())
 
 
-def plan_services(settings: Settings, folder: Path) -> list[tuple[str, Role, Settings]]:
+def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
+    """Each worker's NUMA node, and a file to take turns by if its cores are too few for all."""
+    workers = settings.prefill_workers + settings.decode_workers
+    nodes: list[int | None] = list(settings.numa_node) or [None]
+    if len(nodes) not in (1, workers):
+        raise StartupError(f"--numa-node: name one node, or one for each of the {workers} workers")
+    nodes *= workers // len(nodes)
+    wanted = [settings.threads or usable_cores(node) for node in nodes]
+    places = []
+    for node, threads in zip(nodes, wanted, strict=True):
+        turn_file = None
+        if sum(wanted) > usable_cores():
+            turn_file = str(folder / "turn")
+        elif nodes.count(node) * threads > usable_cores(node):
+            turn_file = str(folder / f"turn-{node}")
+        numa_node = () if node is None else (node,)
+        places.append({"numa_node": numa_node, "turn_file": settings.turn_file or turn_file})
+    return places
+
+
+def plan_services(
+    settings: Settings, folder: Path, private_redis: str | None
+) -> list[tuple[str, Role, Settings]]:
     counts: dict[Role, int] = {
         "tokenizer": 0 if settings.skip_tokenizer_init else 1,
         "prefill": settings.prefill_workers,
@@ -53,11 +76,11 @@ def plan_services(settings: Settings, folder: Path) -> list[tuple[str, Role, Set
     # Measured once, so that all workers divide the same amount.
     shared = replace(
         settings,
+        redis_url=settings.redis_url or private_redis,
         memory_gb=settings.memory_gb or available_memory() / GB,
         local_workers=settings.prefill_workers + settings.decode_workers,
     )
-    if shared.local_workers * (settings.threads or usable_cores()) > usable_cores():
-        shared = replace(shared, turn_file=settings.turn_file or str(folder / "turn"))
+    places = iter(place_workers(settings, folder))
     inner = replace(shared, api_key=None, admin_api_key=None, port=0)
     # They listen beyond this machine only to join a cluster that others are to reach.
     exposed = bool(settings.advertise_host and settings.redis_url)
@@ -65,8 +88,9 @@ def plan_services(settings: Settings, folder: Path) -> list[tuple[str, Role, Set
     for role, count in counts.items():
         for index in range(count):
             name = f"{role}-{index}" if count > 1 else role
-            private = replace(inner, host="127.0.0.1", socket=str(folder / name))
-            services.append((name, role, inner if exposed else private))
+            own = inner if role == "tokenizer" else replace(inner, **next(places))
+            private = replace(own, host="127.0.0.1", socket=str(folder / name))
+            services.append((name, role, own if exposed else private))
     urls = () if exposed else tuple(f"unix:{own.socket}" for _, _, own in services)
     router = replace(
         shared, worker_urls=settings.worker_urls + urls, wait_for_services=len(services)
@@ -99,14 +123,14 @@ class Launcher:
             await self._stop(self._children)
 
     async def _start(self) -> None:
-        settings = self._settings
-        if not settings.redis_url:
-            if redis := await start_redis(self._folder):
-                self._adopt(redis[0])
-                settings = replace(settings, redis_url=redis[1])
+        private_redis = None
+        if not self._settings.redis_url:
+            if started := await start_redis(self._folder):
+                redis, private_redis = started
+                self._adopt(redis)
             else:
                 log.warning(NO_REDIS)
-        for service in plan_services(settings, self._folder):
+        for service in plan_services(self._settings, self._folder, private_redis):
             self._adopt(await start_service(*service))
 
     def _adopt(self, child: Child) -> None:

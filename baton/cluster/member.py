@@ -1,6 +1,7 @@
 """What the tokenizer, prefill and decode services share: an identity, `Member`, and a lifetime."""
 
 import asyncio
+import gc
 import os
 import secrets
 import signal
@@ -64,6 +65,7 @@ class Member(MemberServicer):
     async def serve(self, *work: Coroutine[Any, Any, None]) -> None:
         """Until SIGTERM or SIGINT, or until some of the work fails."""
         await self.server.start()
+        freeze_heap()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in work]
             if self.registration:
@@ -73,6 +75,11 @@ class Member(MemberServicer):
             for task in tasks:
                 task.cancel()
         await self.server.stop()
+
+
+def freeze_heap() -> None:
+    """A full collection that walks all that was imported would stop the service for 0.1 s."""
+    gc.freeze()
 
 
 async def stop_signal() -> signal.Signals:

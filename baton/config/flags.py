@@ -41,12 +41,12 @@ def convert(flag: Field[Any], text: str) -> Any:
     readers: dict[type, Any] = {
         bool: lambda word: BOOLEANS[word.lower()],
         dict: lambda document: {**json.loads(document)},
-        tuple: lambda words: tuple(shlex.split(words)),
+        tuple: lambda words: tuple(map(choices[0], shlex.split(words))),
     }
     try:
         value = readers.get(kind, kind)(text)
     except (ValueError, KeyError, TypeError):
-        wanted = WANTED.get(kind, "a list of words")
+        wanted = WANTED.get(choices[0] if kind is tuple else kind, "a list of words")
         raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}") from None
     if (rule := flag.metadata["rule"]) and not rule.holds(value):
         raise argparse.ArgumentTypeError(f"must be {rule.wants}, not {text!r}")
@@ -56,7 +56,7 @@ def convert(flag: Field[Any], text: str) -> Any:
 def placeholder(flag: Field[Any]) -> str:
     kind, choices = value_type(flag)
     names = {int: "N", float: "N", dict: "JSON", Literal: "|".join(map(str, choices))}
-    return names.get(kind, "TEXT")
+    return names.get(choices[0] if kind is tuple else kind, "TEXT")
 
 
 def default_text(flag: Field[Any]) -> str:
@@ -75,7 +75,7 @@ def add_flags(parser: argparse.ArgumentParser, shown: Iterable[type]) -> None:
             if kind is bool:
                 how = {"action": "store_true"}
             elif kind is tuple:
-                how = {"metavar": "TEXT", "nargs": "+"}
+                how = {"metavar": placeholder(flag), "nargs": "+"}
             default = default_text(flag) and f" (default {default_text(flag)})"
             section.add_argument(
                 *filter(None, [option_name(flag), flag.metadata["alias"]]),
@@ -89,15 +89,20 @@ def read_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> S
     """The command line wins over the environment, where an empty variable counts as unset."""
     values: dict[str, Any] = {}
     for flag in fields(Settings):
-        if flag.name in given:
-            value = given[flag.name]
-            values[flag.name] = tuple(value) if isinstance(value, list) else value
+        if isinstance(words := given.get(flag.name), list):
+            values[flag.name] = read_value(flag, shlex.join(words), f"{option_name(flag)}:")
+        elif flag.name in given:
+            values[flag.name] = given[flag.name]
         elif text := environment.get(variable_name(flag)):
-            try:
-                values[flag.name] = convert(flag, text)
-            except argparse.ArgumentTypeError as error:
-                raise StartupError(f"{variable_name(flag)} {error}") from None
+            values[flag.name] = read_value(flag, text, variable_name(flag))
     return Settings(**values)
+
+
+def read_value(flag: Field[Any], text: str, origin: str) -> Any:
+    try:
+        return convert(flag, text)
+    except argparse.ArgumentTypeError as error:
+        raise StartupError(f"{origin} {error}") from None
 
 
 def to_text(value: Any) -> str:
@@ -105,7 +110,7 @@ def to_text(value: Any) -> str:
         case None:
             return ""
         case tuple():
-            return shlex.join(value)
+            return shlex.join(map(str, value))
         case dict():
             return json.dumps(value)
     return str(value)

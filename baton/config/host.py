@@ -18,6 +18,8 @@ from baton.config.errors import StartupError
 
 GB = 1e9
 PR_SET_PDEATHSIG = 1
+ROOT = Path("/")
+SYSTEM = "sys/devices/system"
 
 # The limit's file and the usage's, in versions 2 and 1 of cgroups.
 MEMORY_FILES = (
@@ -55,17 +57,57 @@ def cgroup_headrooms(root: Path) -> Iterator[int]:
             yield int(limit.read_text()) - int((folder / usage_file).read_text()) + files
 
 
-def usable_cores() -> int:
-    if sys.platform != "linux":
-        return psutil.cpu_count(logical=False) or 1
-    # A core's second hardware thread adds nothing to kernels that fill its vector units.
-    threads = psutil.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) * (psutil.cpu_count(logical=False) or threads) // threads
-    return max(1, min([allowed, *cgroup_cores(Path("/"))]))
+def read_cpu_list(path: Path) -> set[int]:
+    """A list such as 0-3,8."""
+    spans = (span.partition("-") for span in path.read_text().replace(",", " ").split())
+    return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set()
+
+
+def count_cores(cpus: set[int], root: Path) -> int:
+    """A core's second hardware thread adds nothing to kernels that fill its vector units."""
+    files = {cpu: root / SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
+    return len({min(read_cpu_list(file)) if file.exists() else cpu for cpu, file in files.items()})
+
+
+def numa_nodes(cpus: set[int], root: Path = ROOT) -> dict[int, set[int]]:
+    """Those of the CPUs that are on each node."""
+    files = (root / SYSTEM).glob("node/node*/cpulist")
+    nodes = {int(file.parent.name[4:]): read_cpu_list(file) & cpus for file in files}
+    return {node: nodes[node] for node in sorted(nodes) if nodes[node]} or {0: cpus}
+
+
+def cpus_of_node(node: int | None) -> set[int]:
+    nodes = numa_nodes(allowed_cpus())
+    if node is not None and node not in nodes:
+        usable = ", ".join(map(str, nodes))
+        raise StartupError(f"--numa-node {node}: this process may use only {usable}")
+    return allowed_cpus() if node is None else nodes[node]
+
+
+def usable_cores(node: int | None = None) -> int:
+    cores = count_cores(cpus_of_node(node), ROOT) or psutil.cpu_count(logical=False) or 1
+    return max(1, min([cores, *cgroup_cores(ROOT)]))
+
+
+def spread_over_nodes(threads: int, cpus: set[int], root: Path = ROOT) -> list[set[int]]:
+    """The CPUs for each thread. Nodes get threads by their cores, and neighbours share a node."""
+    nodes = numa_nodes(cpus, root).values()
+    places = [node for node in nodes for _ in range(count_cores(node, root) or 1)]
+    return [places[thread * len(places) // threads] for thread in range(threads)]
+
+
+def confine(cpus: set[int]) -> None:
+    """For this thread and those that it starts. Memory comes from the node that first uses it."""
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, cpus)
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *cgroup_headrooms(Path("/"))])
+    return min([psutil.virtual_memory().available, *cgroup_headrooms(ROOT)])
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
@@ -73,6 +115,12 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # The kernel was built without them.
             memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def forget_cached(descriptor: int) -> None:
+    """Drops a file's saved pages from memory."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def die_with_parent() -> None:

@@ -85,10 +85,15 @@ class EngineFlags:
     kernel_backend: Literal["auto", "native", "triton", "reference"] = flag(
         "auto", "`auto` is `native` if it was built. `triton` is refused in this version."
     )
-    cpu_variant: Literal["auto", "avx512bf16", "avx2", "portable"] = flag(
+    cpu_variant: Literal["auto", "amx", "avx512bf16", "avx2", "neon", "portable"] = flag(
         "auto", "The native kernels' instruction set; `auto` is the best that runs."
     )
     threads: int | None = flag(None, "For each worker; by default one for each core.", POSITIVE)
+    numa_node: tuple[int, ...] = flag(
+        (),
+        "The NUMA node of each worker, prefill workers first. By default each uses all nodes.",
+        Rule("0 or more", lambda nodes: min(nodes, default=0) >= 0),
+    )
     turn_file: str | None = flag(
         None, "Workers with the same file take turns at computing. `baton serve` sets it."
     )

@@ -9,7 +9,8 @@ import numpy as np
 from baton.cache.hashing import PageHasher
 from baton.cache.layout import PoolLayout
 from baton.cache.radix import RadixCache
-from baton.config.host import usable_cores
+from baton.config.errors import StartupError
+from baton.config.host import confine, cpus_of_node, usable_cores
 from baton.config.settings import Settings
 from baton.engine.loop import Engine
 from baton.engine.memory import pool_pages
@@ -42,6 +43,9 @@ def pool_layout(spec: ModelSpec, page_size: int) -> PoolLayout:
 
 
 def assemble(settings: Settings, progress: Callable[[str], None] = lambda stage: None) -> Assembly:
+    if len(settings.numa_node) > 1:
+        raise StartupError("--numa-node: a lone worker takes one node")
+    confine(cpus_of_node(*settings.numa_node or [None]))
     spec, weight_cache = read_spec(settings), WeightCache(settings)
     layout = pool_layout(spec, settings.page_size)
     shared = weight_cache.has_room(spec.weight_bytes)

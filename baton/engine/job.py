@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from baton.cache.radix import Page
-from baton.engine.request import Finish, Output, Request, Reuse, Scores
+from baton.engine.request import Finish, Output, Outputs, Request, Reuse, Scores
 
-Sink = Callable[[list[Output]], None]
+Sink = Callable[[Outputs], None]
 
 
 class Job:
@@ -27,15 +27,13 @@ class Job:
         self.promised: list[bytes] = []
         self.reuse = self._reported_reuse = Reuse()
 
+        self.stops = request.sampling.stop_token_ids
         self.max_length = len(request.prompt) + request.max_new_tokens
+        # How many are computed at most. Nothing follows the last token of an answer.
+        self.positions = self.max_length - (request.max_new_tokens > 0)
         # Positions whose logits are still to score the prompt token after them.
         start = request.logprobs.prompt_start if request.logprobs else None
         self.unscored = range(0) if start is None else range(start, len(request.prompt) - 1)
-
-    @property
-    def positions(self) -> int:
-        """How many are computed at most. Nothing follows the last token of an answer."""
-        return self.max_length - (self.request.max_new_tokens > 0)
 
     @property
     def reusable_tokens(self) -> int:
@@ -51,7 +49,7 @@ class Job:
         self.unscored = self.unscored[sum(len(part.chosen) for part in prompt_scores) :]
         if token is not None:
             self.tokens.append(token)
-        stopped = token in self.request.sampling.stop_token_ids
+        stopped = token in self.stops
         self.ended = stopped or (self.computed == self.positions and not self.request.for_peer)
         if token is None and not prompt_scores and not self.ended:
             return None

@@ -2,19 +2,52 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from itertools import chain
+from queue import SimpleQueue
 from typing import Any
 
 from baton.engine.job import Job, Sink
 from baton.engine.plan import Plan, Result
-from baton.engine.request import Output, Request
-from baton.engine.scheduler import Scheduler
+from baton.engine.request import Request
+from baton.engine.scheduler import Deliveries, Scheduler
 
 # One step runs while the next is queued behind it, so that the model never waits for Python.
 STEPS_IN_FLIGHT = 2
+
+
+class StepThread:
+    """Runs plans in order. An executor's futures would cost as much as planning a step."""
+
+    def __init__(self, run_step: Callable[[Plan], Result], on_result: Callable[[], None]) -> None:
+        self._plans: SimpleQueue[Plan | None] = SimpleQueue()
+        self._results: deque[Result | Exception] = deque()
+        self.launch = self._plans.put
+        announce = partial(asyncio.get_running_loop().call_soon_threadsafe, on_result)
+        threading.Thread(
+            target=self._serve, args=[run_step, announce], name="step", daemon=True
+        ).start()
+
+    def results(self) -> Iterator[Result]:
+        while self._results:
+            if isinstance(result := self._results.popleft(), Exception):
+                raise result
+            yield result
+
+    def close(self) -> None:
+        self._plans.put(None)
+
+    def _serve(self, run_step: Callable[[Plan], Result], announce: Callable[[], object]) -> None:
+        while plan := self._plans.get():
+            try:
+                self._results.append(run_step(plan))
+            except Exception as error:
+                self._results.append(error)
+            with contextlib.suppress(RuntimeError):  # The event loop has closed.
+                announce()
 
 
 class Engine:
@@ -71,22 +104,22 @@ class Engine:
         return True
 
     async def run(self) -> None:
-        loop, scheduler = asyncio.get_running_loop(), self.scheduler
-        device = ThreadPoolExecutor(1, "step")
-        flights: deque[asyncio.Future[Result]] = deque()
-        async with asyncio.TaskGroup() as fills:
-            while True:
-                while flights and flights[0].done():
-                    deliver(scheduler.commit(flights.popleft().result()))
-                for job in scheduler.admit():
-                    self._start_fill(fills, job)
-                while len(flights) < STEPS_IN_FLIGHT and (plan := scheduler.plan()):
-                    flights.append(loop.run_in_executor(device, self._run_step, plan))
-                    flights[-1].add_done_callback(lambda _: self.wake())
-                self._turned.set()
-                self._turned.clear()
-                await self._woken.wait()
-                self._woken.clear()
+        scheduler, in_flight = self.scheduler, 0
+        with contextlib.closing(StepThread(self._run_step, self.wake)) as device:
+            async with asyncio.TaskGroup() as fills:
+                while True:
+                    for result in device.results():
+                        deliver(scheduler.commit(result))
+                        in_flight -= 1
+                    for job in scheduler.admit():
+                        self._start_fill(fills, job)
+                    while in_flight < STEPS_IN_FLIGHT and (plan := scheduler.plan()):
+                        device.launch(plan)
+                        in_flight += 1
+                    self._turned.set()
+                    self._turned.clear()
+                    await self._woken.wait()
+                    self._woken.clear()
 
     def _start_fill(self, fills: asyncio.TaskGroup, job: Job) -> None:
         def ended(_: object) -> None:
@@ -98,11 +131,7 @@ class Engine:
         self._fills[job].add_done_callback(ended)
 
 
-def deliver(outputs: list[tuple[Job, Output]]) -> None:
-    """Each sink gets all of its outputs in one call."""
-    by_sink: dict[Sink, list[Output]] = defaultdict(list)
-    for job, output in outputs:
-        if job.sink:
-            by_sink[job.sink].append(output)
-    for sink, its_outputs in by_sink.items():
-        sink(its_outputs)
+def deliver(deliveries: Deliveries) -> None:
+    for sink, outputs in deliveries.items():
+        if sink:
+            sink(outputs)

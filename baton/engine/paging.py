@@ -66,7 +66,8 @@ class Paging:
             hashes = self.hashes(job.hashes, job.tokens, job.request.cache_salt)
             for page, page_hash in zip(job.pages[first:last], hashes[first:last], strict=False):
                 self.cache.publish(page, page_hash)
-            self._withdraw(job, last - first)
+            if job.promised:
+                self._withdraw(job, last - first)
 
     def release(self, job: Job) -> None:
         self._withdraw(job, len(job.promised))

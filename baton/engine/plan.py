@@ -30,20 +30,12 @@ class Seating:
 
 
 @dataclass(frozen=True)
-class Mapping:
-    """New pages in a seat's page table."""
-
-    seat: int
-    first_page: int
-    blocks: list[tuple[int, ...]]
-
-
-@dataclass(frozen=True)
 class Plan:
     """It names positions, not tokens, so it can be made before the last step's tokens are known."""
 
     seatings: list[Seating]
-    mappings: list[Mapping]
+    # New entries of the page tables: a seat, a page's number, and its block in each layer group.
+    mappings: list[tuple[int, ...]]
     # Parallel arrays: each seat computes the positions from start to end, and may draw a token.
     seats: np.ndarray
     starts: np.ndarray
@@ -57,6 +49,6 @@ class Plan:
 class Result:
     """By index into the plan's arrays."""
 
-    tokens: dict[int, int]
+    tokens: np.ndarray  # Meaningless where none was drawn.
     scores: dict[int, Scores] = field(default_factory=dict)
     prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)

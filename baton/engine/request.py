@@ -1,6 +1,6 @@
 """What the engine is asked to do, and what it gives back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -82,7 +82,20 @@ class Output:
 
     key: int
     tokens: Sequence[int]
-    scores: Scores | None
-    prompt_scores: Sequence[Scores]
-    reuse: Reuse | None  # when it has changed
-    finish: Finish | None
+    scores: Scores | None = None
+    prompt_scores: Sequence[Scores] = ()
+    reuse: Reuse | None = None  # when it has changed
+    finish: Finish | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """What one step did for some requests. Most got a token and no more, and make two columns."""
+
+    keys: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    others: list[Output] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Output]:
+        yield from map(Output, self.keys, zip(self.tokens))
+        yield from self.others

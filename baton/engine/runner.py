@@ -53,7 +53,7 @@ class Runner:
         self._log_softmax = ops.capture(lambda: ops.log_softmax(logits))
 
         self._state, self._logits = state, logits.data
-        self._batch, self._wanted, self._picks = batch, wanted, picks
+        self._batch, self._wanted, self._picks = map(BatchWriter, (batch, wanted, picks))
         self._tables, self._history = tables.numpy(), state.history.numpy()
         self._tokens, self._wanted_rows = tokens.numpy(), wanted_rows.numpy()
         self._pick_rows, self._drawn = pick_rows.numpy(), drawn.numpy()
@@ -62,28 +62,33 @@ class Runner:
     def run(self, plan: Plan) -> Result:
         for seating in plan.seatings:
             self._seat(seating)
-        for mapping in plan.mappings:
-            pages = slice(mapping.first_page, mapping.first_page + len(mapping.blocks))
-            self._tables[:, mapping.seat, pages] = np.transpose(mapping.blocks)
+        if plan.mappings:
+            entries = np.array(plan.mappings).T
+            self._tables[:, entries[0], entries[1]] = entries[2:]
 
-        seats, positions, offsets = lay_out(plan.seats, plan.starts, plan.ends)
-        fill(self._batch, seats, positions)
+        # Each seat's rows end at `stops`, so a position plus its seat's offset is its row.
+        counts = plan.ends - plan.starts
+        stops = counts.cumsum()
+        offsets = stops - plan.ends
+        seats, positions = plan.seats.repeat(counts), np.arange(stops[-1]) - offsets.repeat(counts)
+        self._batch.fill(seats, positions)
         self._tokens[: len(seats)] = self._history[seats, positions]
 
-        first_wanted = plan.ends - plan.draws
+        # A seat's wanted rows run to its end, from the first that is scored or drawn from.
+        is_wanted = np.zeros(len(seats), bool)
+        is_wanted[stops - 1] = plan.draws
         for index, span in plan.scored.items():
-            first_wanted[index] = span.start
-        seats, positions, wanted_offsets = lay_out(plan.seats, first_wanted, plan.ends)
-        fill(self._wanted, seats, positions)
-        self._wanted_rows[: len(seats)] = positions + offsets.repeat(plan.ends - first_wanted)
+            is_wanted[span.start + offsets[index] : stops[index]] = True
+        (rows,) = is_wanted.nonzero()
+        self._wanted.fill(seats[rows], positions[rows])
+        self._wanted_rows[: len(rows)] = rows
         self._forward()
 
-        tokens, scores = self._draw(plan, wanted_offsets)
+        offsets = rows.searchsorted(stops) - plan.ends  # Now among the wanted rows.
+        tokens, scores = self._draw(plan, offsets)
         prompt_scores = {
             index: [
-                self._score_prompt(
-                    plan.seats[index], span[at : at + SCORED_ROWS], wanted_offsets[index]
-                )
+                self._score_prompt(plan.seats[index], span[at : at + SCORED_ROWS], offsets[index])
                 for at in range(0, len(span), SCORED_ROWS)
             ]
             for index, span in plan.scored.items()
@@ -108,25 +113,26 @@ class Runner:
         if request.logprobs:
             self._logprobs[seat] = request.logprobs
 
-    def _draw(self, plan: Plan, offsets: np.ndarray) -> tuple[dict[int, int], dict[int, Scores]]:
-        indexes = np.flatnonzero(plan.draws)
+    def _draw(self, plan: Plan, offsets: np.ndarray) -> tuple[np.ndarray, dict[int, Scores]]:
+        tokens, (indexes,) = np.zeros(len(plan.seats), np.int32), plan.draws.nonzero()
         if not len(indexes):
-            return {}, {}
+            return tokens, {}
         seats, positions = plan.seats[indexes], plan.ends[indexes] - 1
         self._compute_logits(seats, positions, offsets[indexes])
         self._sample()
-        drawn = self._drawn[: len(indexes)]
+        drawn = tokens[indexes] = self._drawn[: len(indexes)]
         # The next step, which may be planned already, finds its tokens here.
         self._history[seats, positions + 1] = drawn
 
-        wanted = [(row, s) for row, s in enumerate(seats.tolist()) if s in self._logprobs]
+        seated = enumerate(seats.tolist()) if self._logprobs else ()
+        wanted = [(row, seat) for row, seat in seated if seat in self._logprobs]
         if wanted:
             self._log_softmax()
         scores = {
             int(indexes[row]): read_scores(self._logits[[row]], drawn[[row]], self._logprobs[seat])
             for row, seat in wanted
         }
-        return dict(zip(indexes.tolist(), drawn.tolist(), strict=True)), scores
+        return tokens, scores
 
     def _score_prompt(self, seat: int, span: range, offset: np.ndarray) -> Scores:
         positions = np.array(span)
@@ -138,22 +144,19 @@ class Runner:
     def _compute_logits(
         self, seats: np.ndarray, positions: np.ndarray, offsets: np.ndarray
     ) -> None:
-        fill(self._picks, seats, positions)
+        self._picks.fill(seats, positions)
         self._pick_rows[: len(seats)] = positions + offsets
         self._head()
 
 
-def lay_out(seats: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each row's seat and position; and for each seat, what to add to a position to get its row."""
-    counts = ends - starts
-    offsets = counts.cumsum() - ends
-    return seats.repeat(counts), np.arange(counts.sum()) - offsets.repeat(counts), offsets
+class BatchWriter:
+    def __init__(self, batch: Batch) -> None:
+        self._count, self._seats, self._positions = (part.numpy() for part in vars(batch).values())
 
-
-def fill(batch: Batch, seats: np.ndarray, positions: np.ndarray) -> None:
-    batch.count.numpy()[0] = len(seats)
-    batch.seats.numpy()[: len(seats)] = seats
-    batch.positions.numpy()[: len(seats)] = positions
+    def fill(self, seats: np.ndarray, positions: np.ndarray) -> None:
+        self._count[0] = len(seats)
+        self._seats[: len(seats)] = seats
+        self._positions[: len(seats)] = positions
 
 
 def read_scores(logprobs: Tensor, chosen: np.ndarray, options: Logprobs) -> Scores:

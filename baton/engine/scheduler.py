@@ -5,29 +5,41 @@ closing such gaps, which covers prompts, chunks and decoding alike. A step may b
 earlier ones are in flight; they are committed in order.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from baton.engine.job import Job
+from baton.engine.job import Job, Sink
 from baton.engine.paging import Claim, Paging
-from baton.engine.plan import Limits, Mapping, Plan, Result, Seating
-from baton.engine.request import Output
+from baton.engine.plan import Limits, Plan, Result, Seating
+from baton.engine.request import Outputs
 
-SEAT = np.dtype(
-    [
-        ("planned", "i8"),  # positions that are computed, or will be by the steps in flight
-        ("known", "i8"),  # tokens that exist, or will after those steps
-        ("goal", "i8"),  # positions to compute; 0 while the job must not run
-        ("max_length", "i8"),
-        ("pages", "i8"),
-        ("mapped", "i8"),  # pages that the runner has been told of
-        ("flights", "i8"),  # steps in flight that use the seat
-        ("scores", "?"),  # whether the prompt is scored
-    ]
-)
+Deliveries = dict[Sink | None, Outputs]
+
+
+class Seats:
+    """What changes at every step, by seat."""
+
+    def __init__(self, count: int) -> None:
+        column = partial(np.zeros, count, np.int64)
+        self.planned = column()  # positions that are computed, or will be by the steps in flight
+        self.known = column()  # tokens that exist, or will after those steps
+        self.goal = column()  # positions to compute; 0 while the job must not run
+        self.max_length = column()
+        self.pages = column()
+        self.mapped = column()  # pages that the runner has been told of
+        self.flights = column()  # steps in flight that use the seat
+        self.scores = np.zeros(count, bool)  # whether the prompt is scored
+        self.quiet = np.zeros(count, bool)  # whether the job decodes, with only tokens to report
+
+    def take(self, seat: int, job: Job) -> None:
+        self.planned[seat], self.known[seat] = job.computed, len(job.tokens)
+        self.goal[seat] = job.positions if job.fill_until is None else 0
+        self.max_length[seat], self.scores[seat] = job.max_length, bool(job.unscored)
+        self.pages[seat], self.mapped[seat], self.quiet[seat] = len(job.pages), 0, False
 
 
 @dataclass
@@ -52,7 +64,7 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         # By seat, oldest first. An ended job stays until no step in flight uses it.
         self.running: dict[int, Job] = {}
-        self._seats = np.zeros(limits.seats, SEAT)
+        self._seats = Seats(limits.seats)
         self._free_seats = list(reversed(range(limits.seats)))
         self._flights: deque[Plan] = deque()
 
@@ -109,9 +121,7 @@ class Scheduler:
         job.fill_until = self._fill_until(job) if job.admissions == 1 else None
         job.seat = self._free_seats.pop()
         self.running[job.seat] = job
-        goal = job.positions if job.fill_until is None else 0
-        sizes = job.computed, len(job.tokens), goal, job.max_length, len(job.pages)
-        self._seats[job.seat] = *sizes, 0, 0, bool(job.unscored)
+        self._seats.take(job.seat, job)
 
     def _fill_until(self, job: Job) -> int | None:
         if (source := job.request.source) is None:
@@ -132,35 +142,34 @@ class Scheduler:
         if spoiled:
             self.waiting.appendleft(self._unseat(job.seat))
         else:
-            self._seats["planned"][job.seat] = job.computed
-            self._seats["goal"][job.seat] = job.positions
+            self._seats.planned[job.seat] = job.computed
+            self._seats.goal[job.seat] = job.positions
 
     def plan(self) -> Plan | None:
         while True:
             seats, counts = self._spend_budget()
             if not len(seats):
                 return None
-            state = self._seats[seats]
-            short = seats[state["planned"] + counts > state["pages"] * self.paging.page_size]
+            room = self._seats.pages[seats] * self.paging.page_size
+            short = seats[self._seats.planned[seats] + counts > room]
             if len(short) <= self.paging.cache.available:
                 break
             if self._flights:  # They may free pages, and a victim's are in use until they end.
                 return None
             self._preempt()
             self.on_preempted()
-        for seat in short.tolist():
-            self.running[seat].pages += self.paging.cache.allocate(1)
-        self._seats["pages"][short] += 1
+        for seat, page in zip(short.tolist(), self.paging.cache.allocate(len(short)), strict=True):
+            self.running[seat].pages.append(page)
+        self._seats.pages[short] += 1
         return self._launch(seats, counts)
 
     def _spend_budget(self) -> tuple[np.ndarray, np.ndarray]:
         """Single tokens go first, so that a long prompt holds up no stream; then oldest first."""
-        seats = np.fromiter(self.running, np.int64, len(self.running))
-        state = self._seats[seats]
-        wanted = np.maximum(np.minimum(state["known"], state["goal"]) - state["planned"], 0)
-        order = np.argsort(wanted > 1, kind="stable")
+        seats, state = np.fromiter(self.running, np.int64, len(self.running)), self._seats
+        wanted = np.maximum(np.minimum(state.known, state.goal) - state.planned, 0)[seats]
+        order = (wanted > 1).argsort(kind="stable")
         seats, wanted = seats[order], wanted[order]
-        counts = np.clip(self.limits.step_tokens - (wanted.cumsum() - wanted), 0, wanted)
+        counts = np.minimum(self.limits.step_tokens - (wanted.cumsum() - wanted), wanted)
         if not self.limits.chunked:
             first_prompt = (wanted > 1).cumsum() == 1
             counts = np.where((counts == wanted) | first_prompt, wanted, 0)
@@ -179,56 +188,79 @@ class Scheduler:
         self.waiting.appendleft(job)
 
     def _launch(self, seats: np.ndarray, counts: np.ndarray) -> Plan:
-        state = self._seats[seats]
-        starts, ends = state["planned"], state["planned"] + counts
-        draws = (ends == state["known"]) & (ends < state["max_length"])
+        state = self._seats
+        starts, known = state.planned[seats], state.known[seats]
+        ends = starts + counts
+        draws = (ends == known) & (ends < state.max_length[seats])
 
         seatings, mappings, scored = [], [], {}
-        for seat in seats[state["mapped"] < state["pages"]].tolist():
-            job, mapped = self.running[seat], int(self._seats["mapped"][seat])
+        grown = seats[state.mapped[seats] < state.pages[seats]]
+        for seat, mapped in zip(grown.tolist(), state.mapped[grown].tolist(), strict=True):
+            job = self.running[seat]
             if not mapped:
                 seatings.append(Seating(seat, job.request, job.tokens.copy()))
-            mappings.append(Mapping(seat, mapped, [page.blocks for page in job.pages[mapped:]]))
-        for index in np.flatnonzero(state["scores"]).tolist():
+            for number in range(mapped, len(job.pages)):
+                mappings.append((seat, number, *job.pages[number].blocks))
+        for index in state.scores[seats].nonzero()[0].tolist():
             unscored = self.running[seats[index]].unscored
             if span := range(max(unscored.start, starts[index]), min(unscored.stop, ends[index])):
                 scored[index] = span
 
-        self._seats["planned"][seats] = ends
-        self._seats["known"][seats] += draws
-        self._seats["mapped"][seats] = state["pages"]
-        self._seats["flights"][seats] += 1
-        self.counts.split_prompts += int((ends < state["known"]).sum())
+        state.planned[seats], state.known[seats] = ends, known + draws
+        state.mapped[grown] = state.pages[grown]
+        state.flights[seats] += 1
+        self.counts.split_prompts += int(np.count_nonzero(ends < known))
         self._flights.append(Plan(seatings, mappings, seats, starts, ends, draws, scored))
         return self._flights[-1]
 
-    def commit(self, result: Result) -> list[tuple[Job, Output]]:
+    def commit(self, result: Result) -> Deliveries:
         """Takes the result of the oldest step in flight."""
-        plan = self._flights.popleft()
-        self._seats["flights"][plan.seats] -= 1
+        plan, state, size = self._flights.popleft(), self._seats, self.paging.page_size
+        state.flights[plan.seats] -= 1
         self.counts.steps += 1
         self.counts.batched_jobs += len(plan.seats)
         self.counts.computed_tokens += int((plan.ends - plan.starts).sum())
 
-        outputs = []
-        for index, (seat, end) in enumerate(
-            zip(plan.seats.tolist(), plan.ends.tolist(), strict=True)
-        ):
-            job = self.running[seat]
-            # A step that was planned past a job's end computed a token that nobody confirmed.
-            self.paging.confirm(job, min(end, len(job.tokens)))
-            if not job.ended:
-                scores = result.scores.get(index), result.prompt_scores.get(index, [])
-                if output := job.advance(result.tokens.get(index), *scores):
-                    self.counts.generated_tokens += len(output.tokens)
-                    outputs.append((job, output))
-            if job.ended:
-                self._retire(seat)
-        return outputs
+        # Most jobs only get one more token, and they are most of what a large step costs in Python.
+        quiet = (
+            plan.draws & state.quiet[plan.seats] & (plan.ends + 1 < state.max_length[plan.seats])
+        )
+        for index in (quiet & (plan.ends % size == 0)).nonzero()[0].tolist():
+            self.paging.confirm(self.running[int(plan.seats[index])], int(plan.ends[index]))
+        deliveries: Deliveries = defaultdict(Outputs)
+        seats, ends, tokens = (c[quiet].tolist() for c in (plan.seats, plan.ends, result.tokens))
+        others, sink, outputs = (~quiet).nonzero()[0].tolist(), None, deliveries[None]
+        for job, end, token in zip(map(self.running.__getitem__, seats), ends, tokens, strict=True):
+            if token in job.stops:
+                others.append(int((plan.seats == job.seat).argmax()))
+                continue
+            if job.sink is not sink:
+                sink, outputs = job.sink, deliveries[job.sink]
+            job.computed = end
+            job.tokens.append(token)
+            outputs.keys.append(job.key)
+            outputs.tokens.append(token)
+        self.counts.generated_tokens += len(plan.seats) - len(others)
+        for index in others:
+            self._advance(plan, result, index, deliveries)
+        return deliveries
+
+    def _advance(self, plan: Plan, result: Result, index: int, deliveries: Deliveries) -> None:
+        seat = int(plan.seats[index])
+        job, token = self.running[seat], int(result.tokens[index]) if plan.draws[index] else None
+        # A step that was planned past a job's end computed a token that nobody confirmed.
+        self.paging.confirm(job, min(int(plan.ends[index]), len(job.tokens)))
+        scores = result.scores.get(index), result.prompt_scores.get(index, [])
+        if not job.ended and (output := job.advance(token, *scores)):
+            self.counts.generated_tokens += len(output.tokens)
+            deliveries[job.sink].others.append(output)
+            self._seats.quiet[seat] = not job.request.logprobs
+        if job.ended:
+            self._retire(seat)
 
     def _retire(self, seat: int) -> None:
-        self._seats["goal"][seat] = 0
-        if not self._seats["flights"][seat]:
+        self._seats.goal[seat], self._seats.quiet[seat] = 0, False
+        if not self._seats.flights[seat]:
             self._unseat(seat)
         if self.idle:
             self.paging.check_idle()

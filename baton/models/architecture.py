@@ -59,7 +59,7 @@ class Architecture:
 @dataclass(frozen=True)
 class Family:
     model_type: str
-    # From transformers' config object.
+    # From the config with transformers' defaults, whose keys are attributes.
     describe: Callable[[Any], Architecture]
     # Each part's modules in a checkpoint, with spaces between those that are stacked into one.
     names: Mapping[str, str]

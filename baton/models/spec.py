@@ -2,19 +2,22 @@
 
 import json
 import logging
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.models.architecture import Architecture, Family, require
 from baton.models.rope import longest_context
 from baton.models.source import fetch_model, model_name, read_config, read_json
+from baton.models.weight_cache import WeightCache
 from baton.protos.member_pb2 import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -41,10 +44,7 @@ class ModelSpec:
 
 def read_spec(settings: Settings) -> ModelSpec:
     family, raw = read_config(settings)
-    try:
-        config = AutoConfig.for_model(**raw | {"model_type": family.model_type})
-    except Exception as error:  # transformers validates with exceptions of several packages.
-        raise StartupError(f"the config of {settings.model_path} is not valid: {error}") from None
+    config = with_defaults(raw | {"model_type": family.model_type}, settings)
     architecture = family.describe(config)
     sizes = architecture.width, architecture.mlp_width, architecture.head_dim
     require(all(size % 2 == 0 for size in sizes), "a layer of odd width")
@@ -69,20 +69,36 @@ def read_spec(settings: Settings) -> ModelSpec:
     return ModelSpec(folder, family, architecture, dtype, info)
 
 
+def with_defaults(raw: dict[str, Any], settings: Settings) -> SimpleNamespace:
+    """The config as transformers completes it. That is kept, since the import takes seconds."""
+
+    def complete() -> str:
+        from transformers import AutoConfig
+
+        try:
+            return json.dumps(AutoConfig.for_model(**deepcopy(raw)).to_dict())
+        except Exception as error:  # transformers validates with exceptions of several packages.
+            name = settings.model_path
+            raise StartupError(f"the config of {name} is not valid: {error}") from None
+
+    causes = "config", raw, version("transformers")
+    return SimpleNamespace(**WeightCache(settings).fact(causes, complete))
+
+
 def end_tokens(*configs: dict[str, Any]) -> list[int]:
     listed = (config.get("eos_token_id") for config in configs)
     ids = {n for entry in listed for n in (entry if isinstance(entry, list) else [entry])}
     return sorted(n for n in ids if isinstance(n, int) and n >= 0)
 
 
-def choose_dtype(asked: str, stored: torch.dtype | None) -> torch.dtype:
+def choose_dtype(asked: str, stored: str | None) -> torch.dtype:
     if asked in ("float16", "half"):
         raise StartupError(f"--dtype {asked}: the CPU kernels take bfloat16 or float32")
     if asked != "auto":
         return torch.bfloat16 if asked == "bfloat16" else torch.float32
-    if stored == torch.float16:
+    if stored == "float16":
         log.info("float16 weights are rounded to bfloat16; --dtype float32 keeps all their bits")
-    return torch.bfloat16 if stored in (torch.float16, torch.bfloat16) else torch.float32
+    return torch.bfloat16 if stored in ("float16", "bfloat16") else torch.float32
 
 
 def choose_context(asked: int | None, architecture: Architecture) -> int:

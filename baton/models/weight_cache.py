@@ -1,32 +1,38 @@
-"""Packed weights on disk, mapped read-only: workers on one host share a copy and restart fast.
+"""What makes a second start fast. All of it can be made again, so deleting it loses nothing.
 
-    weights-1/KEY/NAME.npy    one packed matrix; bfloat16 is stored as int16
-    digests-1/KEY             the SHA-256 of a checkpoint file, by its path, size and times
+    weights-2/KEY/matrices    packed matrices, as .npy records in the order of loading
+    facts-1/KEY               a JSON value that was slow to work out, by all that it depends on
 
-The numbers are the formats' versions. All of it can be made again, so deleting it loses nothing.
+The numbers are the formats' versions. Weights are mapped read-only, so workers on one host share a
+copy. They are one file, because only whole aligned runs of 2 MB can be mapped as huge pages.
 """
 
 import contextlib
 import fcntl
 import hashlib
+import json
 import logging
+import math
+import mmap
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.config.host import GB
+from baton.config.host import GB, forget_cached, prefer_huge_pages
 from baton.config.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# From a matrix's name and a way to pack it, to the packed matrix.
-Keep = Callable[[str, Callable[[], Tensor]], Tensor]
+T = TypeVar("T")
+# From a way to pack the next matrix, to the packed matrix.
+Keep = Callable[[Callable[[], Tensor]], Tensor]
 
 
 class WeightCache:
@@ -38,79 +44,88 @@ class WeightCache:
     def has_room(self, size: int) -> bool:
         return size <= self._cap
 
-    def file_digest(self, file: Path) -> str:
-        stat = file.stat()
-        identity = repr((file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        memo = self._root / "digests-1" / hashlib.sha256(identity.encode()).hexdigest()
-        with contextlib.suppress(OSError):
-            if len(digest := memo.read_text()) == 64:
-                return digest
-        with file.open("rb") as content:
-            digest = hashlib.file_digest(content, "sha256").hexdigest()
-        with contextlib.suppress(OSError):  # `open` warns about a folder that cannot be written.
+    def fact(self, causes: object, work_out: Callable[[], str]) -> Any:
+        """The value of the JSON text that `work_out` gives, now or gave for the same causes."""
+        memo = self._root / "facts-1" / hashlib.sha256(repr(causes).encode()).hexdigest()
+        with contextlib.suppress(OSError, ValueError):  # Missing or torn.
+            return json.loads(memo.read_bytes())
+        text = work_out()
+        with contextlib.suppress(OSError):  # `load` warns about a folder that cannot be written.
             memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(digest)
-        return digest
+            memo.write_bytes(text.encode())
+        return json.loads(text)
 
-    @contextlib.contextmanager
-    def open(self, key: str, size: int) -> Iterator[Keep]:
-        """One worker at a time, so that the first packs and the others only map."""
-        folder = self._root / "weights-1" / key
-        on_disk = self.has_room(size)
-        if not on_disk:
+    def file_digest(self, file: Path) -> str:
+        def digest() -> str:
+            with file.open("rb") as content:
+                return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
+
+        stat = file.stat()
+        causes = "sha256", file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        return str(self.fact(causes, digest))
+
+    def load(self, key: str, size: int, read: Callable[[Keep], T]) -> T:
+        """`read` must ask for the same matrices in the same order whenever the key is the same."""
+        if not self.has_room(size):
             log.info("the weights exceed --weight-cache-gb, so this worker holds its own copy")
-
-        def give_up(error: OSError) -> None:
-            nonlocal on_disk
-            on_disk = False
+            return read(lambda pack: pack())
+        folder = self._root / "weights-2" / key
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # One worker at a time, so that the first packs and the others only map.
+            with (folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                folder.touch()
+                self._make_room(folder, size)
+                with contextlib.suppress(FileNotFoundError, ValueError):  # Missing or torn.
+                    return map_matrices(folder / "matrices", read)
+                save_matrices(folder / "matrices", read)
+                return map_matrices(folder / "matrices", read)
+        except OSError as error:
             log.warning("this worker holds its own weights, as it cannot cache them: %s", error)
-
-        def keep(name: str, pack: Callable[[], Tensor]) -> Tensor:
-            path = folder / f"{name}.npy"
-            with contextlib.suppress(OSError, ValueError, EOFError):  # Missing or torn.
-                return map_tensor(path)
-            packed = pack()
-            if on_disk:
-                try:
-                    save_tensor(path, packed)
-                    return map_tensor(path)
-                except OSError as error:
-                    give_up(error)
-            return packed
-
-        with contextlib.ExitStack() as stack:
-            if on_disk:
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX)
-                    folder.touch()
-                    self._make_room(folder, size)
-                except OSError as error:
-                    give_up(error)
-            yield keep
+            return read(lambda pack: pack())
 
     def _make_room(self, own: Path, size: int) -> None:
         """Removes the models that were started longest ago. Who has one mapped keeps it."""
         others = [folder for folder in own.parent.iterdir() if folder != own]
         for folder in sorted(others, key=lambda folder: -folder.stat().st_mtime):
-            size += sum(file.stat().st_size for file in folder.glob("*.npy"))
+            size += sum(file.stat().st_size for file in folder.iterdir())
             if size > self._cap:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def save_tensor(path: Path, tensor: Tensor) -> None:
+def save_matrices(path: Path, read: Callable[[Keep], object]) -> None:
     draft = path.with_suffix(".draft")
+
+    def keep(pack: Callable[[], Tensor]) -> Tensor:
+        packed = pack()
+        np.save(file, (packed.view(torch.int16) if packed.itemsize == 2 else packed).numpy())
+        return torch.empty(0)
+
     try:
         with draft.open("wb") as file:
-            np.save(file, (tensor.view(torch.int16) if tensor.itemsize == 2 else tensor).numpy())
+            read(keep)
             file.flush()
             os.fsync(file.fileno())
+            # What was written lies in small pages. Read back through a mapping, it gets huge ones.
+            forget_cached(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def map_tensor(path: Path) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors.
-        tensor = torch.from_numpy(np.load(path, mmap_mode="r"))
-    return tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor
+def map_matrices(path: Path, read: Callable[[Keep], T]) -> T:
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    prefer_huge_pages(memory)
+
+    def keep(pack: Callable[[], Tensor]) -> Tensor:
+        np.lib.format.read_magic(memory)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(memory)
+        array = np.frombuffer(memory, dtype, math.prod(shape), memory.tell()).reshape(shape)
+        memory.seek(array.nbytes, os.SEEK_CUR)
+        with warnings.catch_warnings(action="ignore"):  # Torch has no read-only tensors.
+            tensor = torch.from_numpy(array)
+        return tensor.view(torch.bfloat16) if tensor.itemsize == 2 else tensor
+
+    return read(keep)

@@ -49,11 +49,16 @@ def load_weights(
     if spec.info.load_format != "dummy":
         checkpoint = SafetensorsCheckpoint(spec.folder, spec.family, cache)
     content = sha256(f"{checkpoint.digest} {spec.config_digest} {spec.dtype}".encode())
-    with cache.open(f"{content.hexdigest()[:32]}-{ops.weight_layout}", spec.weight_bytes) as keep:
-        return Reader(spec, checkpoint, ops, keep).weights(progress)
+    return cache.load(
+        f"{content.hexdigest()[:32]}-{ops.weight_layout}",
+        spec.weight_bytes,
+        lambda keep: Reader(spec, checkpoint, ops, keep).weights(progress),
+    )
 
 
 class Reader:
+    """The order in which it asks for matrices is part of the weight cache's format."""
+
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, keep: Keep) -> None:
         self._model, self._dtype = spec.architecture, spec.dtype
         self._checkpoint, self._ops, self._keep = checkpoint, ops, keep
@@ -99,7 +104,7 @@ class Reader:
             matrix = self._checkpoint.read(part, layer, "weight", shape)
             return self._ops.pack(matrix.to(self._dtype))
 
-        return self._keep(part if layer is None else f"{layer}.{part}", pack)
+        return self._keep(pack)
 
     def _vector(self, part: str, layer: int | None, kind: str, size: int) -> Tensor:
         return self._checkpoint.read(part, layer, kind, (size,)).float()

@@ -4,7 +4,7 @@ import ctypes
 import importlib.util
 
 # The fastest first.
-VARIANTS = ("avx512bf16", "avx2", "portable")
+VARIANTS = ("amx", "avx512bf16", "avx2", "neon", "portable")
 
 
 def library_path(variant: str) -> str | None:

@@ -8,40 +8,48 @@ from typing import get_args
 from torch import Tensor
 from torch.nn import functional
 
+from baton.config.host import allowed_cpus, confine, spread_over_nodes
 from baton.kernels.buffers import Batch, LayerCache, Norm, Rows, SamplingState
 from baton.kernels.cpu import abi
 from baton.kernels.ops import Activation
 
 # Raised whenever a kernel's rounding changes.
-KERNEL_VERSION = 1
+KERNEL_VERSION = 2
 PANEL = 16
 
 
 class Handle:
     """A pool or a program, and the tensors that it points into."""
 
-    def __init__(self, library: ctypes.CDLL, kind: str, *arguments: int) -> None:
+    def __init__(self, library: ctypes.CDLL, kind: str) -> None:
         new = library[f"baton_new_{kind}"]
         new.restype = ctypes.c_void_p
-        self.pointer = ctypes.c_void_p(new(*map(abi.to_c, arguments)))
+        self.pointer = ctypes.c_void_p(new())
         self.kept: list[object] = []
         # Not at exit, when another thread may still be inside a step.
         weakref.finalize(self, library[f"baton_free_{kind}"], self.pointer).atexit = False
 
 
 class NativeOps:
-    weight_layout = "panels-1"
+    weight_layout = "panels-2"
 
     def __init__(self, library: ctypes.CDLL, variant: str, threads: int) -> None:
         self.numerics = f"native-{KERNEL_VERSION}-{variant}"
         self._library = library
-        self._pool = Handle(library, "pool", threads)
+        self._pool = Handle(library, "pool")
+        # A thread reads the same part of a matrix at every step, so it keeps to one NUMA node.
+        allowed = allowed_cpus()
+        for cpus in spread_over_nodes(threads, allowed)[1:]:
+            confine(cpus)
+            library.baton_add_thread(self._pool.pointer)
+        confine(allowed)
         self._recording: Handle | None = None
 
     def pack(self, weight: Tensor) -> Tensor:
-        """[panels, words, 16 outputs, inputs in a word]"""
-        padded = functional.pad(weight, (0, 0, 0, -len(weight) % PANEL))
-        words: Tensor = padded.unflatten(1, (-1, 4 // weight.itemsize)).unflatten(0, (-1, PANEL))
+        """[panels, words, 16 outputs, inputs in a word]. Sixteen words are one tile for AMX."""
+        (outputs, inputs), per_word = weight.shape, 4 // weight.itemsize
+        padded = functional.pad(weight, (0, -inputs % (PANEL * per_word), 0, -outputs % PANEL))
+        words: Tensor = padded.unflatten(1, (-1, per_word)).unflatten(0, (-1, PANEL))
         return words.transpose(1, 2).contiguous()
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:

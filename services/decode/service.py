@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from baton.cluster.rpc import Context
 from baton.engine.job import Job
 from baton.engine.loop import Engine
-from baton.engine.request import Output
+from baton.engine.request import Outputs
 from baton.protos import decode_pb2 as pb
 from baton.protos.decode_pb2_grpc import DecodeServicer
 from baton.services.decode.wire import read_submit, write_refusal, write_steps
@@ -31,6 +31,8 @@ class RouterStream:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._jobs: dict[int, Job] = {}
+        # One object for all jobs, which lets the scheduler group them cheaply.
+        self._sink = self._take
         # Unbounded, so that a slow router never stalls a step.
         self._steps: asyncio.Queue[pb.Step] = asyncio.Queue()
 
@@ -39,7 +41,7 @@ class RouterStream:
             attempt = command.submit.attempt
             try:
                 request = read_submit(command.submit)
-                self._jobs[attempt] = self._engine.submit(request, attempt, self._take)
+                self._jobs[attempt] = self._engine.submit(request, attempt, self._sink)
             except ValueError as error:
                 self._steps.put_nowait(write_refusal(attempt, str(error)))
         elif job := self._jobs.pop(command.abort, None):
@@ -53,8 +55,8 @@ class RouterStream:
         while True:
             await context.write(await self._steps.get())
 
-    def _take(self, outputs: list[Output]) -> None:
-        for output in outputs:
+    def _take(self, outputs: Outputs) -> None:
+        for output in outputs.others:
             if output.finish:
                 del self._jobs[output.key]
         for step in write_steps(outputs):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.engine.request import Logprobs, Output, Request, Sampling, Scores, Source
+from baton.engine.request import Logprobs, Output, Outputs, Request, Sampling, Scores, Source
 from baton.protos import decode_pb2 as pb
 from baton.protos.generation_pb2 import Finish
 
@@ -49,9 +49,10 @@ def write_refusal(attempt: int, reason: str) -> pb.Step:
     return pb.Step(attempts=[attempt], counts=[0], notes=[pb.Note(finish=finish)])
 
 
-def write_steps(outputs: list[Output]) -> Iterator[pb.Step]:
-    step, size = pb.Step(), 0
-    for output in outputs:
+def write_steps(outputs: Outputs) -> Iterator[pb.Step]:
+    step = pb.Step(attempts=outputs.keys, counts=[1] * len(outputs.keys), token_ids=outputs.tokens)
+    size = ENTRY_BYTES * len(outputs.keys)
+    for output in outputs.others:
         # Each piece of prompt scores is an entry of its own, so that they can be split up too.
         pieces = [((), pb.Note(prompt_scores=write_scores(s))) for s in output.prompt_scores]
         for tokens, note in [*pieces, (output.tokens, write_note(output))]:

@@ -97,7 +97,7 @@ def launch_command(settings: Settings) -> str:
             values = (
                 value if isinstance(value, tuple) else [] if value is True else [to_text(value)]
             )
-            words += [option_name(flag), *values]
+            words += [option_name(flag), *map(str, values)]
     return shlex.join(words)
 
 

@@ -7,7 +7,7 @@ import time
 
 from aiohttp import web
 
-from baton.cluster.member import stop_signal
+from baton.cluster.member import freeze_heap, stop_signal
 from baton.cluster.parent import report
 from baton.cluster.rpc import RpcServer, free_address
 from baton.config.errors import StartupError
@@ -68,6 +68,7 @@ async def main(settings: Settings) -> None:
         async def start() -> None:
             report("progress", "waiting for the other services")
             await router.start()
+            freeze_heap()
             await rpc.set_serving(router.ready)
             report("ready", banner(router))
 

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.models.source import fetch_tokenizer
@@ -13,6 +11,8 @@ BUILT_IN = {path.stem: path for path in (Path(__file__).parent / "templates").gl
 
 
 def load_tokenizer(settings: Settings) -> Any:
+    from transformers import AutoTokenizer
+
     folder, slow = fetch_tokenizer(settings), settings.tokenizer_mode == "slow"
     advice = "name one with --tokenizer-path, or pass --skip-tokenizer-init"
     try:

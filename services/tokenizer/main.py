@@ -1,5 +1,8 @@
 """Starts the tokenizer service."""
 
+import os
+import sys
+
 from baton.cluster.member import Member
 from baton.cluster.parent import report
 from baton.config.settings import Settings
@@ -9,7 +12,15 @@ from baton.services.tokenizer.loading import load_template, load_tokenizer
 from baton.services.tokenizer.service import TokenizerService
 
 
+def hide_torch() -> None:
+    """transformers imports torch if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
 async def main(settings: Settings) -> None:
+    if not settings.trust_remote_code:  # A model's own code may need it.
+        hide_torch()
     member = Member("tokenizer", settings)
     report("progress", "loading the tokenizer")
     tokenizer = load_tokenizer(settings)

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections import Counter, deque
 
+import numpy as np
 import pytest
 
 from baton.cache.hashing import PageHasher
@@ -46,7 +47,7 @@ class World:
         self.flights, self.filling, self.lent, self.outputs = deque(), [], [], {}
 
     def add(self, request):
-        job = Job(request, 0, None)
+        job = Job(request, len(self.outputs), None)
         self.scheduler.add(job)
         self.outputs[job] = []
         return job
@@ -62,11 +63,11 @@ class World:
         """Runs the oldest step as late as it can, when most may have changed under it."""
         if not self.flights:
             return
-        plan, drawn = self.flights.popleft(), {}
+        plan, drawn = self.flights.popleft(), np.full(self.scheduler.limits.seats, -1)
         for seating in plan.seatings:
             self.history[seating.seat], self.tables[seating.seat] = seating.tokens, []
-        for mapping in plan.mappings:
-            self.tables[mapping.seat][mapping.first_page :] = mapping.blocks
+        for seat, page, *blocks in plan.mappings:
+            self.tables[seat][page:] = [blocks]
         for index, (seat, start, end) in enumerate(
             zip(plan.seats, plan.starts, plan.ends, strict=True)
         ):
@@ -75,9 +76,11 @@ class World:
             assert self.contents(table, tokens, 0, end).items() <= self.slots.items()
             if plan.draws[index]:
                 assert len(tokens) == end
-                tokens.append(drawn.setdefault(index, following(tokens)))
-        for job, output in self.scheduler.commit(Result(drawn)):
-            self.outputs[job] += output.tokens
+                tokens.append(following(tokens))
+                drawn[index] = tokens[-1]
+        jobs = list(self.outputs)
+        for output in self.scheduler.commit(Result(drawn[: len(plan.seats)]))[None]:
+            self.outputs[jobs[output.key]] += output.tokens
 
     def contents(self, table, tokens, start, end):
         return {

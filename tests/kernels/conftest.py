@@ -1,6 +1,7 @@
-"""Every native variant: the real one where this processor has it, AVX-512 also under a model."""
+"""Every native variant: on this processor if it can, else under a model or an emulator."""
 
 import ctypes
+import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -9,23 +10,31 @@ import pytest
 
 from baton.kernels.cpu.library import VARIANTS, load_library, runnable_variants
 from baton.kernels.cpu.ops import NativeOps
+from tests.rig.emulated import COMPILER, EMULATOR, EmulatedOps, Emulator
 from tests.rig.servers import ROOT
+
+OPTIONS = ["-std=c++17", "-ffp-contract=off", "-Wno-psabi", "-fvisibility=hidden"]
+
+
+def modelled(variant, folder):
+    options = [*OPTIONS, "-O1", "-shared", "-fPIC", "-I", Path(__file__).parent / "x86_model"]
+    source, built = ROOT / f"kernels/cpu/src/{variant}.cpp", folder / f"{variant}.so"
+    subprocess.run(["c++", *options, source, "-o", built], check=True)
+    return ctypes.CDLL(built)
 
 
 @pytest.fixture(scope="session", params=VARIANTS)
 def native(request, tmp_path_factory):
     """Makes the variant's ops for a number of threads."""
-    variant = request.param
+    variant, folder = request.param, tmp_path_factory.mktemp("kernels")
     assert runnable_variants(), "the native kernels were not built"
-    if variant in runnable_variants():
-        library = load_library(variant)
-    elif variant == "avx512bf16":
-        built = tmp_path_factory.mktemp("model") / "avx512bf16.so"
-        options = ["-shared", "-fPIC", "-std=c++17", "-O1", "-ffp-contract=off", "-Wno-psabi"]
-        options += ["-fvisibility=hidden", "-I", Path(__file__).parent / "avx512_model"]
-        source = ROOT / "kernels/cpu/src/avx512bf16.cpp"
-        subprocess.run(["c++", *options, source, "-o", built], check=True)
-        library = ctypes.CDLL(built)
+    runs_here = variant in runnable_variants()
+    if runs_here or variant in ("amx", "avx512bf16"):
+        library = load_library(variant) if runs_here else modelled(variant, folder)
+        yield cache(lambda threads=2: NativeOps(library, variant, threads))
+    elif variant == "neon" and shutil.which(COMPILER) and shutil.which(EMULATOR):
+        emulator = Emulator(folder, [*OPTIONS, "-O3"])
+        with emulator.process:
+            yield cache(lambda threads=2: EmulatedOps(emulator, threads))
     else:
-        pytest.skip(f"this processor has no {variant}")
-    return cache(lambda threads=2: NativeOps(library, variant, threads))
+        pytest.skip(f"this machine can neither run nor emulate {variant}")

@@ -93,11 +93,16 @@ def test_a_file_that_was_cut_short_is_named(copy, file):
 
 def test_packed_weights_are_reused_and_mended(tiny, tmp_path):
     expected = answer(tiny, weight_cache_dir=tmp_path)
-    torn, *kept = sorted(tmp_path.rglob("*.npy"))
-    written, size = [file.stat().st_mtime_ns for file in kept], torn.stat().st_size
-    torn.write_bytes(torn.read_bytes()[:200])
+    files = [*tmp_path.glob("weights-2/*/matrices"), *tmp_path.glob("facts-1/*")]
+    written, whole = [file.stat().st_mtime_ns for file in files], list(map(Path.read_bytes, files))
     assert answer(tiny, weight_cache_dir=tmp_path) == expected
-    assert (torn.stat().st_size, [file.stat().st_mtime_ns for file in kept]) == (size, written)
+    assert len(files) == 3 and [file.stat().st_mtime_ns for file in files] == written
+    for kept in (0, 20, -1):
+        for file, content in zip(files, whole, strict=True):
+            file.unlink()  # The last engine may still have it mapped.
+            file.write_bytes(content[:kept])
+        assert answer(tiny, weight_cache_dir=tmp_path) == expected
+        assert list(map(Path.read_bytes, files)) == whole
 
 
 def test_new_weights_in_the_same_folder_are_noticed_and_the_cap_drops_the_old(tmp_path):
@@ -105,7 +110,7 @@ def test_new_weights_in_the_same_folder_are_noticed_and_the_cap_drops_the_old(tm
     old = answer(models.save_random(tmp_path / "model", "llama"), **flags)
     folder = models.save_random(tmp_path / "model", "llama", seed=1)
     assert old != answer(folder, **flags) == answer(folder, weight_cache_gb=0)
-    assert len(list(tmp_path.glob("cache/weights-1/*"))) == 1
+    assert len(list(tmp_path.glob("cache/weights-2/*"))) == 1
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tiny, tmp_path, caplog):

@@ -12,13 +12,13 @@ struct Rows {
   float* data;
   const int32_t* count;
   Index width;
-  Index stride;  // A multiple of kPanel, so a matmul may write past the width.
+  Index stride;
 
   float* operator[](Index row) const { return data + row * stride; }
 };
 
 // [panels][words][kPanel] 32-bit words. A word holds one column's next float32, or next two
-// bfloat16.
+// bfloat16. `words` is a multiple of 16, and the padding is zero.
 struct Weight {
   const uint32_t* data;
   Index words;
@@ -41,14 +41,9 @@ struct LayerCache {
   Index is_bfloat16;
 
   template <class T>
-  T* keys(Index seat, Index head, Index position) const {
-    Index block = page_table[seat * table_stride + position / page_size];
+  T* page(Index seat, Index head, Index n) const {
+    const Index block = page_table[seat * table_stride + n];
     return static_cast<T*>(data) + block * block_stride + head * head_stride;
-  }
-
-  template <class T>
-  T* value(Index seat, Index head, Index position) const {
-    return keys<T>(seat, head, position) + (page_size + position % page_size) * head_dim;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "pool.h"
 #include "rowwise.h"
 #include "sampling.h"
 
@@ -10,7 +11,8 @@
 
 using namespace baton;
 
-BATON_EXPORT Pool* baton_new_pool(Index threads) { return new Pool(threads); }
+BATON_EXPORT Pool* baton_new_pool() { return new Pool; }
+BATON_EXPORT void baton_add_thread(Pool* pool) { pool->add_thread(); }
 BATON_EXPORT void baton_free_pool(Pool* pool) { delete pool; }
 BATON_EXPORT Program* baton_new_program() { return new Program; }
 BATON_EXPORT void baton_free_program(Program* program) { delete program; }
@@ -43,7 +45,9 @@ BATON_EXPORT void baton_write_kv(Program* p, Rows qkv, LayerCache cache, Batch b
 
 BATON_EXPORT void baton_attend(Program* p, Rows out, Rows queries, LayerCache cache, Batch batch,
                                double scale) {
-  add_attend(*p, out, queries, cache, batch, scale);
+  with_stored_type(cache.is_bfloat16, [&](auto stored) {
+    add_attend<decltype(stored)>(*p, out, queries, cache, batch, scale);
+  });
 }
 
 BATON_EXPORT void baton_sample(Program* p, int32_t* out, Rows logits, Batch batch, Sampling state) {

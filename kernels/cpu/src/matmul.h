@@ -1,169 +1,106 @@
-// Rows times panels: the linear op, and the scores of attention.
-//
-// Lanes run across the output's columns, and each output is one sum in the order of the input's
-// columns. So a row gets the same bits whichever tile it falls in.
+// The ops on packed weights: linear and embed.
 #pragma once
 
-#include <memory>
-
-#include "buffers.h"
+#include "tile.h"
 
 namespace baton {
 
-constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kTileRows = std::min(6, BATON_ACCUMULATORS / kPanelVectors);
-constexpr int kTilePanels = 4;
+// A task is at most this many rows by kTilePanels panels, in passes of at most this many words. Its
+// inputs and weights then stay in the second-level cache.
+constexpr Index kTaskRows = 96, kPassWords = 1024;
+// Rows and words are cut at multiples of this, as AMX needs.
+constexpr Index kGrain = 16;
 
-constexpr int panels_for(int rows) {
-  return std::clamp(BATON_ACCUMULATORS / (rows * kPanelVectors), 1, kTilePanels);
+// The size of the fewest even parts of n that are no larger than `most`.
+constexpr Index even_part(Index n, Index most, Index grain) {
+  return round_up(ceil_div(n, ceil_div(n, most)), grain);
 }
 
-// X is the input's type: float, or BFloat16 where the processor multiplies pairs.
-template <class X>
-struct Product {
-  const X* x;
-  Index x_stride;
-  // Followed by the kTilePanels that will probably be needed next, which are only prefetched.
-  const uint32_t* const* panels;
-  Index word_stride;
-  Index words;
-  float* out;
-  Index out_stride;
-  bool resume;  // Add to what `out` holds.
+// How one step's product is cut into tasks.
+struct Cut {
+  Index rows, panels, task_rows, task_panels, across;
+
+  Cut() = default;
+  Cut(Rows out, Index threads, Index row_grain) : rows(*out.count) {
+    panels = ceil_div(out.width, kPanel);
+    task_rows = even_part(std::max<Index>(rows, 1), kTaskRows / row_grain * row_grain, row_grain);
+    task_panels = kTilePanels;
+    while (task_panels > 1 && down() * panels < 4 * threads * task_panels) task_panels /= 2;
+    across = ceil_div(panels, task_panels);
+  }
+
+  Index down() const { return ceil_div(rows, task_rows); }
+
+  struct Piece {
+    Index row, rows, panel, panels;
+  };
+
+  Piece operator[](Index task) const {
+    const Index row = task / across * task_rows, panel = task % across * task_panels;
+    return {row, std::min(task_rows, rows - row), panel, std::min(task_panels, panels - panel)};
+  }
 };
 
-template <class W, int R, int P, class X>
-void multiply_tile(const Product<X>& p, Index row, Index panel, Index ahead, Index ahead_step) {
-  constexpr int V = P * kPanelVectors;
-  const X* x = p.x + row * p.x_stride;
-  float* out = p.out + row * p.out_stride + panel * kPanel;
-  Floats sums[R][V];
-  BATON_UNROLL
-  for (int r = 0; r < R; r++) {
-    BATON_UNROLL
-    for (int v = 0; v < V; v++)
-      sums[r][v] = p.resume ? load(out + r * p.out_stride + v * kLanes) : Floats{};
-  }
-  for (Index word = 0, at = 0; word < p.words; word++, at += p.word_stride, x += kPerWord<W>) {
-    BATON_UNROLL
-    for (int n = 0; n < P; n++) {
-      // A single row is through its panels too soon for the next ones to be worth the cache.
-      if (R == 1) __builtin_prefetch(p.panels[panel + n] + at + 8 * kPanel);
-      if (R > 1)
-        __builtin_prefetch(reinterpret_cast<const char*>(p.panels[panel + P + n]) + ahead, 0, 2);
-    }
-    ahead += ahead_step;
-    auto weights = [&](int v) {
-      return load<Words>(p.panels[panel + v / kPanelVectors] + at + v % kPanelVectors * kLanes);
-    };
-    if constexpr (std::is_same_v<X, float>) {
-      BATON_UNROLL
-      for (int part = 0; part < kPerWord<W>; part++) {
-        BATON_UNROLL
-        for (int r = 0; r < R; r++) {
-          Floats input = splat(x[r * p.x_stride + part]);
-          BATON_UNROLL
-          for (int v = 0; v < V; v++)
-            sums[r][v] = multiply_add(input, widen<W>(weights(v), part), sums[r][v]);
-        }
-      }
-    } else {
-#ifdef BATON_DOT_PAIRS
-      BATON_UNROLL
-      for (int r = 0; r < R; r++) {
-        Words pair = load<uint32_t>(x + r * p.x_stride) + Words{};
-        BATON_UNROLL
-        for (int v = 0; v < V; v++) sums[r][v] = BATON_DOT_PAIRS(pair, weights(v), sums[r][v]);
-      }
-#endif
-    }
-  }
-  BATON_UNROLL
-  for (int r = 0; r < R; r++) {
-    BATON_UNROLL
-    for (int v = 0; v < V; v++) store(out + r * p.out_stride + v * kLanes, sums[r][v]);
-  }
-}
-
-// The rows are cut into even tiles. While they pass over some panels, each fetches its share of
-// the next ones, so that memory stays busy during the arithmetic.
-template <class W, class X>
-void multiply(const Product<X>& p, Index rows, Index panels) {
-  const Index tiles = ceil_div(rows, kTileRows), step = ceil_div(p.word_stride * 4, tiles);
-  const Index small = rows / tiles, larger_tiles = rows % tiles;
-  // Fewer rows take more panels, to keep enough sums and memory streams in flight.
-  const Index most = panels_for(ceil_div(rows, tiles));
-  for (Index panel = 0; panel < panels; panel += most) {
-    for (Index tile = 0, row = 0; tile < tiles; tile++) {
-      const Index count = small + (tile < larger_tiles);
-      with_constant<kTileRows>(count, [&](auto tile_rows) {
-        constexpr int R = decltype(tile_rows)::value;
-        with_constant<panels_for(R)>(std::min(most, panels - panel), [&](auto tile_panels) {
-          multiply_tile<W, R, decltype(tile_panels)::value>(p, row, panel, tile * step * p.words,
-                                                            step);
-        });
-      });
-      row += count;
-    }
-  }
-}
-
 template <class W, class Input>
-void add_product(Program& program, Rows out, Input input, Index x_stride, Weight weight,
-                 const float* bias) {
-  // A task's inputs and weights stay in the second-level cache at these sizes.
-  constexpr Index kTaskRows = 16 * kTileRows, kPassWords = 1024;
-  const Index panels = ceil_div(out.width, kPanel);
-  auto task_panels = std::make_shared<Index>();
+void add_product(Program& program, Rows out, Input input, Index x_stride, Index words,
+                 Weight weight, const float* bias) {
+  using X = std::decay_t<decltype(*input())>;
+  constexpr Index kColumns = kTilePanels * kPanel;
+  const Index pass = even_part(words, kPassWords, kGrain);
+  auto cut = std::make_shared<Cut>();
 
-  auto plan = [=](Index threads) {
-    Index row_blocks = ceil_div(*out.count, kTaskRows);
-    bool plenty = row_blocks * panels >= 8 * threads * kTilePanels;
-    *task_panels = plenty ? kTilePanels : kTilePanels / 2;
-    return row_blocks * ceil_div(panels, *task_panels);
+  auto count = [=](Index threads) {
+    *cut = Cut(out, threads, std::is_same_v<X, float> ? kTileRows : kGrain);
+    return cut->down() * cut->across;
   };
   auto run = [=](Index task) {
-    Index across = ceil_div(panels, *task_panels);
-    Index row = task / across * kTaskRows, rows = std::min(kTaskRows, *out.count - row);
-    Index first = task % across * *task_panels, count = std::min(*task_panels, panels - first);
-    Index column = first * kPanel, columns = std::min(count * kPanel, out.width - column);
-    for (Index r = 0; bias && r < rows; r++)
-      std::copy_n(bias + column, columns, out[row + r] + column);
-    for (Index word = 0; word < weight.words; word += kPassWords) {
+    alignas(64) float sums[kTaskRows * kColumns];
+    const auto [row, rows, first, panels] = (*cut)[task];
+    // A single row reads each weight once, so it gains nothing from short passes.
+    for (Index word = 0, step = rows == 1 ? words : pass; word < words; word += step) {
       // Next comes this task's next pass, and after the last the next task's first.
       const uint32_t* starts[2 * kTilePanels];
-      const uint32_t* next = word + kPassWords < weight.words
-                                 ? weight.panel(first) + (word + kPassWords) * kPanel
-                                 : weight.panel(first + count);
-      for (Index n = 0; n < count; n++) starts[n] = weight.panel(first + n) + word * kPanel;
-      for (Index n = 0; n < kTilePanels; n++) starts[count + n] = next + n * weight.words * kPanel;
-      auto x = input() + row * x_stride + word * kPerWord<W>;
-      Index words = std::min(kPassWords, weight.words - word);
-      Product<std::decay_t<decltype(*x)>> product{
-          x, x_stride, starts, kPanel, words, out[row] + column, out.stride, bias || word > 0};
-      multiply<W>(product, rows, count);
+      const uint32_t* next = word + step < words ? weight.panel(first) + (word + step) * kPanel
+                                                 : weight.panel(first + panels);
+      for (Index n = 0; n < panels; n++) starts[n] = weight.panel(first + n) + word * kPanel;
+      for (Index n = 0; n < kTilePanels; n++) starts[panels + n] = next + n * weight.words * kPanel;
+      const X* x = input() + row * x_stride + word * kPerWord<W>;
+      const Index length = std::min(step, words - word);
+      multiply<W, X>({x, x_stride, starts, kPanel, length, sums, kColumns, word > 0}, rows, panels);
+    }
+    const Index column = first * kPanel;
+    for (Index r = 0; r < rows; r++) {
+      float* to = out[row + r] + column;
+      for_vectors(std::min(panels * kPanel, out.width - column), [&](Index i, Index left) {
+        const Floats sum = load(sums + r * kColumns + i);
+        store(to + i, bias ? sum + load(bias + column + i, left) : sum, left);
+      });
     }
   };
-  program.add(plan, run);
+  program.add(count, run);
 }
 
 inline void add_linear(Program& program, Rows out, Rows x, Weight weight, const float* bias) {
   auto floats = [=] { return x.data; };
-  if (!weight.is_bfloat16) return add_product<float>(program, out, floats, x.stride, weight, bias);
+  if (!weight.is_bfloat16)
+    return add_product<float>(program, out, floats, x.stride, x.width, weight, bias);
 #ifdef BATON_DOT_PAIRS
-  std::vector<BFloat16>* narrowed = &program.narrowed;
-  auto reserve = [=](Index) {
-    at_least(*narrowed, *x.count * x.width);
+  // The input is rounded once, and padded with zeros like the weights. A line more between rows
+  // keeps them out of each other's cache sets.
+  const Index padded = 2 * weight.words, stride = padded + 2 * kGrain;
+  auto rounded = [scratch = &program.handover] { return scratch->get<BFloat16>(); };
+  auto reserve = [=, scratch = &program.handover](Index) {
+    scratch->at_least<BFloat16>(round_up(*x.count, kGrain) * stride);
     return 0;
   };
   program.add(reserve, nullptr);
   add_rowwise(program, x, [=](Index row) {
-    BFloat16* to = narrowed->data() + row * x.width;
-    for (Index i = 0; i < x.width; i++) narrow(x[row][i], to[i]);
+    for (Index i = 0; i < padded; i += kLanes)
+      store_narrowed(rounded() + row * stride + i, load(x[row] + i, x.width - i));
   });
-  add_product<BFloat16>(program, out, [=] { return narrowed->data(); }, x.width, weight, bias);
+  add_product<BFloat16>(program, out, rounded, stride, weight.words, weight, bias);
 #else
-  add_product<BFloat16>(program, out, floats, x.stride, weight, bias);
+  add_product<BFloat16>(program, out, floats, x.stride, x.width / 2, weight, bias);
 #endif
 }
 

@@ -5,6 +5,12 @@
 
 #include "library.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 // Only this library is safe to call everywhere, so it answers for the others.
 BATON_EXPORT int64_t baton_runs_avx2() {
 #ifdef __x86_64__
@@ -19,6 +25,28 @@ BATON_EXPORT int64_t baton_runs_avx512bf16() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+#else
+  return 0;
+#endif
+}
+
+// Linux keeps the tile registers from a process until it has asked for them.
+BATON_EXPORT int64_t baton_runs_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBf16AndTile = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return baton_runs_avx512bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBf16AndTile) == kBf16AndTile &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return 0;
+#endif
+}
+
+BATON_EXPORT int64_t baton_runs_neon() {
+#ifdef __aarch64__
+  return 1;
 #else
   return 0;
 #endif

@@ -5,31 +5,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
+#include <memory>
 #include <thread>
 #include <vector>
 
 #include "vector.h"
 
 namespace baton {
-
-// One thread's part of an op's tasks.
-struct alignas(64) Share {
-  std::atomic<Index> next{0};
-  Index end = 0;
-};
-
-struct Op {
-  // Called at the start of each replay: reads the step's sizes and returns the number of tasks.
-  std::function<Index(Index threads)> plan;
-  std::function<void(Index task)> run;
-  Index tasks = 0;
-  std::vector<Share> shares;
-  alignas(64) std::atomic<Index> finished{0};
-};
 
 template <class Condition>
 void spin_until(Condition holds) {
@@ -42,24 +26,21 @@ void spin_until(Condition holds) {
   }
 }
 
-class Program {
+class Op {
  public:
-  template <class Plan, class Run>
-  void add(Plan plan, Run run) {
-    Op& op = ops_.emplace_back();
-    op.plan = plan;
-    op.run = run;
-  }
+  // Called at the start of each replay: reads the step's sizes and returns the number of tasks.
+  using Count = std::function<Index(Index threads)>;
+  using Run = std::function<void(Index task)>;
+
+  Op(Count count, Run run) : count_(count), run_(run) {}
 
   void plan(Index threads) {
-    for (Op& op : ops_) {
-      op.tasks = op.plan(threads);
-      op.finished = 0;
-      if (op.shares.empty()) op.shares = std::vector<Share>(threads);
-      for (Index i = 0; i < threads; i++) {
-        op.shares[i].next.store(ceil_div(op.tasks * i, threads), std::memory_order_relaxed);
-        op.shares[i].end = ceil_div(op.tasks * (i + 1), threads);
-      }
+    tasks_ = count_(threads);
+    finished_.store(0, std::memory_order_relaxed);
+    if (shares_.empty()) shares_ = std::vector<Share>(threads);
+    for (Index i = 0; i < threads; i++) {
+      shares_[i].next.store(ceil_div(tasks_ * i, threads), std::memory_order_relaxed);
+      shares_[i].end = ceil_div(tasks_ * (i + 1), threads);
     }
   }
 
@@ -67,86 +48,69 @@ class Program {
   // helps with the others. It waits for the tasks, not for the threads: one that has lost its core
   // delays nobody unless it holds a task.
   void work(Index thread) {
-    for (Op& op : ops_) {
-      for (Index i = 0, n = op.shares.size(); i < n && op.finished < op.tasks; i++) {
-        Share& share = op.shares[(thread + i) % n];
-        Index done = 0;
-        for (Index task; share.next < share.end && (task = share.next++) < share.end; done++)
-          op.run(task);
-        if (done) op.finished += done;
-      }
-      spin_until([&] { return op.finished == op.tasks; });
+    for (Index i = 0, n = shares_.size(); i < n && finished_ < tasks_; i++) {
+      Share& share = shares_[(thread + i) % n];
+      Index done = 0;
+      for (Index task; share.next < share.end && (task = share.next++) < share.end; done++)
+        run_(task);
+      if (done) finished_ += done;
     }
+    spin_until([&] { return finished_ == tasks_; });
   }
 
-  // A matmul's input as bfloat16. Ops run one after another, so they share it.
-  std::vector<BFloat16> narrowed;
+ private:
+  // One thread's part of the tasks.
+  struct alignas(64) Share {
+    std::atomic<Index> next{0};
+    Index end = 0;
+  };
+
+  Count count_;
+  Run run_;
+  Index tasks_ = 0;
+  std::vector<Share> shares_;
+  alignas(64) std::atomic<Index> finished_{0};
+};
+
+// Working memory that starts on a cache line, and holds whatever it last held.
+class Scratch {
+ public:
+  template <class T>
+  T* at_least(Index n) {
+    const size_t lines = ceil_div(n * sizeof(T), sizeof(Line));
+    if (lines_.size() < lines) lines_.resize(lines);
+    return get<T>();
+  }
+
+  template <class T>
+  T* get() {
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+class Program {
+ public:
+  void add(Op::Count count, Op::Run run) { ops_.emplace_back(count, run); }
+
+  void plan(Index threads) {
+    for (Op& op : ops_) op.plan(threads);
+  }
+
+  void work(Index thread) {
+    for (Op& op : ops_) op.work(thread);
+  }
+
+  // What one op leaves for the next. It grows only while the ops are counted.
+  Scratch handover;
 
  private:
   std::deque<Op> ops_;
 };
-
-// The caller of replay() is one of the threads. The others sleep between replays.
-class Pool {
- public:
-  explicit Pool(Index threads) {
-    for (Index i = 1; i < threads; i++) threads_.emplace_back([this, i] { serve(i); });
-  }
-
-  ~Pool() {
-    announce([&] { closing_ = true; });
-    for (std::thread& thread : threads_) thread.join();
-  }
-
-  void replay(Program& program) {
-    program.plan(threads_.size() + 1);
-    announce([&] { program_ = &program, replays_++; });
-    program.work(0);
-    {
-      std::lock_guard lock(mutex_);
-      program_ = nullptr;
-    }
-    spin_until([&] { return working_ == 0; });
-  }
-
- private:
-  template <class Change>
-  void announce(Change change) {
-    {
-      std::lock_guard lock(mutex_);
-      change();
-    }
-    changed_.notify_all();
-  }
-
-  void serve(Index thread) {
-    for (Index seen = 0;;) {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return closing_ || (program_ && replays_ != seen); });
-      if (closing_) return;
-      Program* program = program_;
-      seen = replays_;
-      working_++;
-      lock.unlock();
-      program->work(thread);
-      working_--;
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  Program* program_ = nullptr;
-  Index replays_ = 0;
-  bool closing_ = false;
-  std::atomic<Index> working_{0};
-  std::vector<std::thread> threads_;
-};
-
-// At least n elements of a thread's own working memory, with whatever it last held.
-template <class T>
-T* at_least(std::vector<T>& scratch, Index n) {
-  if (Index(scratch.size()) < n) scratch.resize(n);
-  return scratch.data();
-}
 
 }  // namespace baton

@@ -3,9 +3,11 @@
 
 #include <cfloat>
 
-#include "buffers.h"
+#include "rowwise.h"
 
 namespace baton {
+
+constexpr Index kLogitRun = 64;
 
 // SEAT_SETTINGS in kernels/buffers.py.
 struct Settings {
@@ -33,8 +35,8 @@ struct Candidate {
 inline void penalize(float* logits, Index vocab, const int32_t* history, Index length,
                      const Settings& s) {
   // For each token, 1 if it occurs plus its count in the output. All zero between calls.
-  thread_local std::vector<int32_t> scratch;
-  int32_t* seen = at_least(scratch, vocab);
+  thread_local Scratch scratch;
+  int32_t* seen = scratch.at_least<int32_t>(vocab);
   for (Index i = 0; i < length; i++)
     seen[history[i]] = std::max(seen[history[i]], 1) + (i >= s.prompt_length);
   for (Index i = 0; i < length; i++) {
@@ -98,8 +100,8 @@ inline int32_t sample(const float* logits, Index vocab, const Sampling& state, I
   const bool penalized = s.repetition_penalty != 1 || s.frequency_penalty || s.presence_penalty;
   const bool too_short = position < s.min_length;
   if (penalized || s.biased || too_short) {
-    thread_local std::vector<float> scratch;
-    float* x = at_least(scratch, vocab);
+    thread_local Scratch scratch;
+    float* x = scratch.at_least<float>(vocab);
     std::copy_n(logits, vocab, x);
     if (penalized) penalize(x, vocab, state.history + seat * state.history_stride, position, s);
     for (Index i = 0; s.biased && i < vocab; i++)
@@ -109,23 +111,48 @@ inline int32_t sample(const float* logits, Index vocab, const Sampling& state, I
     logits = x;
   }
 
-  const float most = maximum(logits, vocab);
-  if (s.temperature == 0) return (std::find(logits, logits + vocab, most) - logits) % vocab;
-
-  thread_local std::vector<Candidate> scratch;
-  Candidate* candidates = at_least(scratch, vocab);
-  const float coldness = 1 / s.temperature;
-  Index n = 0;
-  for (int32_t id = 0; id < vocab; id++) {
-    candidates[n] = {(logits[id] - most) * coldness, id};
-    n += candidates[n].logit > -INFINITY;
+  // The largest of each run of logits shows which runs can be passed over.
+  thread_local Scratch peak_scratch, candidate_scratch;
+  const Index runs = ceil_div(vocab, kLogitRun);
+  float* peaks = peak_scratch.at_least<float>(2 * runs);
+  for (Index i = 0; i < runs; i++)
+    peaks[i] = maximum(logits + i * kLogitRun, std::min(kLogitRun, vocab - i * kLogitRun));
+  const float most = maximum(peaks, runs);
+  if (s.temperature == 0) {
+    const Index run = (std::find(peaks, peaks + runs, most) - peaks) % runs;
+    return (std::find(logits + run * kLogitRun, logits + vocab, most) - logits) % vocab;
   }
-  if (0 < s.top_k && s.top_k < n)
+
+  // Nothing below `floor` can be kept.
+  const float coldness = 1 / s.temperature;
+  const bool top_k = 0 < s.top_k && s.top_k < vocab;
+  float floor = -FLT_MAX;
+  double total = 0;
+  if (top_k && s.top_k <= runs) {
+    float *copy = peaks + runs, *kth = copy + s.top_k - 1;
+    std::nth_element(copy, kth, std::copy_n(peaks, runs, copy), std::greater<>());
+    floor = std::max(floor, (*kth - most) * coldness);
+  } else if (!top_k && s.top_p < 1) {
+    total = sum_of_exp(logits, vocab, most, coldness);
+    floor = std::log((1 - s.top_p) * total / vocab) - 0.01;
+  }
+
+  Candidate* candidates = candidate_scratch.at_least<Candidate>(vocab);
+  Index n = 0;
+  for (Index run = 0; run < runs; run++) {
+    if ((peaks[run] - most) * coldness < floor) continue;
+    for (int32_t id = run * kLogitRun, end = std::min(vocab, id + kLogitRun); id < end; id++) {
+      const float logit = (logits[id] - most) * coldness;
+      candidates[n] = {logit, id};
+      n += logit >= floor;
+    }
+  }
+  if (top_k && s.top_k < n)
     n = keep_best(candidates, n, [](auto) { return 1.0; }, [&](double) { return s.top_k; });
   if (s.top_p < 1)
     n = keep_best(
         candidates, n, [](auto c) { return std::exp(c.logit); },
-        [&](double total) { return s.top_p * total; });
+        [&](double kept) { return s.top_p * (top_k ? kept : total); });
   if (s.min_p > 0) {
     const float least = std::log(s.min_p);
     n = std::remove_if(candidates, candidates + n, [&](auto c) { return c.logit < least; }) -

@@ -8,9 +8,11 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #define BATON_INLINE inline __attribute__((always_inline))
+#define BATON_OUTLINE __attribute__((noinline))
 #define BATON_UNROLL _Pragma("GCC unroll 16")
 
 namespace baton {
@@ -20,7 +22,7 @@ constexpr Index kLanes = BATON_LANES;
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
-using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 struct BFloat16 {
   uint16_t bits;
@@ -40,14 +42,27 @@ BATON_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return BATON_MULTIPLY_ADD(a, b, c);
 }
 
-template <class V = Floats>
-BATON_INLINE V load(const void* from) {
-  V v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+// Hides how a pointer was worked out, so that a loop keeps it in one register.
+template <class T>
+BATON_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
-BATON_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+// Through memcpy, GCC would keep a second, integer copy of a tile's sums, and run out of registers.
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
+template <class V = Floats>
+BATON_INLINE V load(const void* from) {
+  return static_cast<const Unaligned<V>*>(from)->value;
+}
+
+BATON_INLINE void store(float* to, Floats v) {
+  reinterpret_cast<Unaligned<Floats>*>(to)->value = v;
+}
 
 // The last values of a row go through the same vector arithmetic as the rest, padded with `fill`.
 BATON_INLINE Floats load(const float* from, Index left, float fill = 0) {
@@ -76,31 +91,48 @@ inline float widen(BFloat16 x) {
   return load<float>(&bits);
 }
 
-inline void narrow(float x, float& to) { to = x; }
+BATON_INLINE void store_narrowed(float* to, Floats v) { store(to, v); }
 
 // To nearest, ties to even.
-inline void narrow(float x, BFloat16& to) {
-  uint32_t bits = load<uint32_t>(&x);
-  to.bits = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+BATON_INLINE void store_narrowed(BFloat16* to, Floats v) {
+  const Words bits = (Words)v, nan = Words{} + 0x7fc0;
+  const Halves halves =
+      __builtin_convertvector(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : nan, Halves);
+  std::memcpy(to, &halves, sizeof halves);
 }
 
 BATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-BATON_INLINE float sum_lanes(Floats v) {
-  float lanes[kLanes];
-  store(lanes, v);
+// Combines the halves of a vector, then the halves of those, until each lane has all.
+template <Index Half = kLanes / 2, class Combine>
+BATON_INLINE Floats fold_lanes(Floats v, Combine combine) {
+  Floats swapped;
   BATON_UNROLL
-  for (Index half = kLanes / 2; half; half /= 2)
-    for (Index i = 0; i < half; i++) lanes[i] += lanes[i + half];
-  return lanes[0];
+  for (Index i = 0; i < kLanes; i++) swapped[i] = v[i ^ Half];
+  if constexpr (Half == 1)
+    return combine(v, swapped);
+  else
+    return fold_lanes<Half / 2>(combine(v, swapped), combine);
 }
 
-inline float maximum(const float* x, Index n) {
+BATON_INLINE float sum_lanes(Floats v) { return fold_lanes(v, std::plus<>())[0]; }
+
+BATON_INLINE float largest_lane(Floats v) {
+  return fold_lanes(v, [](Floats a, Floats b) { return larger(a, b); })[0];
+}
+
+// Calls body(i, left) for each vector of a row. For all but a last short one, `left` is a constant.
+template <class Body>
+BATON_INLINE void for_vectors(Index n, Body body) {
+  Index i = 0;
+  for (; i + kLanes <= n; i += kLanes) body(i, kLanes);
+  if (i < n) body(i, n - i);
+}
+
+BATON_INLINE float maximum(const float* x, Index n) {
   Floats most = splat(-INFINITY);
-  for (Index i = 0; i < n; i += kLanes) most = larger(load(x + i, n - i, -INFINITY), most);
-  float result = most[0];
-  for (Index i = 1; i < kLanes; i++) result = std::max(result, most[i]);
-  return result;
+  for_vectors(n, [&](Index i, Index left) { most = larger(load(x + i, left, -INFINITY), most); });
+  return largest_lane(most);
 }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, where Taylor's series to r^7 is exact to float's last bit.
@@ -115,6 +147,17 @@ BATON_INLINE Floats exp(Floats x) {
     series = multiply_add(series, r, splat(term));
   Floats power = (Floats)(((Words)rounded + 127) << 23);
   return x < -87.f ? Floats{} : series * power;
+}
+
+// 2^x for x <= 0, to 2e-7, in half the instructions. Below 2^-100 it gives that, not a denormal.
+// The polynomial is the minimax one for |r| <= 1/2.
+BATON_INLINE Floats exp2_of_negative(Floats x) {
+  const float kRounder = 1.5f * (1 << 23) + 127;
+  Floats capped = larger(splat(-100), x), rounded = capped + kRounder;
+  Floats r = capped - (rounded - kRounder), series = splat(1.32647269e-3f);
+  for (float term : {9.67151266e-3f, 5.55073374e-2f, 0.240222421f, 0.693146978f, 1.f})
+    series = multiply_add(series, r, splat(term));
+  return series * (Floats)((Words)rounded << 23);
 }
 
 // Calls body(std::integral_constant<int, n>) for a count of 1..Most that is known only at run time.

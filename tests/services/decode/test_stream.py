@@ -5,7 +5,7 @@ import queue
 import grpc
 import numpy as np
 
-from baton.engine.request import Output, Scores
+from baton.engine.request import Output, Outputs, Scores
 from baton.protos.decode_pb2 import Command, Submit
 from baton.protos.decode_pb2_grpc import DecodeStub
 from baton.protos.generation_pb2 import Finish, SamplingParams
@@ -33,6 +33,6 @@ def test_a_large_step_is_split():
     outputs = [
         Output(key, [7], Scores(np.zeros(1), wide, wide, wide), [], None, None) for key in range(9)
     ]
-    steps = list(write_steps(outputs))
+    steps = list(write_steps(Outputs(others=outputs)))
     assert max(step.ByteSize() for step in steps) <= STEP_BYTES
     assert [step.attempts[note.entry] for step in steps for note in step.notes] == list(range(9))

@@ -1,0 +1,77 @@
+// Rows times bfloat16 panels, in AMX's tile registers. Sixteen words of a panel are one B tile.
+//
+// Whole tiles are read and written: the input's rows and words, the panels' words and the output's
+// rows are all padded to 16. Rows do not mix, and a single row takes this path too.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+
+constexpr Index kMatrixTile = 16;
+
+// Registers 0 to 3 hold sums, 4 and 5 rows, 6 and 7 panels. The intrinsics take only literals.
+template <bool TwoDown, bool TwoAcross>
+void multiply_matrix_tiles(const Product<BFloat16>& p, Index row, Index panel, Ahead ahead) {
+  const Index x_bytes = p.x_stride * 2, out_bytes = p.out_stride * 4;
+  const BFloat16 *x0 = p.x + row * p.x_stride, *x1 = x0 + kMatrixTile * p.x_stride;
+  float* out0 = p.out + row * p.out_stride + panel * kPanel;
+  float* out1 = out0 + kMatrixTile * p.out_stride;
+  if (p.resume) {
+    _tile_loadd(0, out0, out_bytes);
+    if (TwoAcross) _tile_loadd(1, out0 + kPanel, out_bytes);
+    if (TwoDown) _tile_loadd(2, out1, out_bytes);
+    if (TwoDown && TwoAcross) _tile_loadd(3, out1 + kPanel, out_bytes);
+  } else {
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
+  }
+  for (Index word = 0; word < p.words; word += kMatrixTile) {
+    for (Index end = ahead.at + ahead.step * kMatrixTile; ahead.at < end; ahead.at += 64)
+      for (Index n = panel + 1 + TwoAcross; n < panel + 2 + 2 * TwoAcross; n++)
+        __builtin_prefetch(reinterpret_cast<const char*>(p.panels[n]) + ahead.at, 0, 2);
+    _tile_loadd(4, x0 + 2 * word, x_bytes);
+    _tile_loadd(6, p.panels[panel] + word * kPanel, 4 * kPanel);
+    _tile_dpbf16ps(0, 4, 6);
+    if (TwoAcross) _tile_loadd(7, p.panels[panel + 1] + word * kPanel, 4 * kPanel);
+    if (TwoAcross) _tile_dpbf16ps(1, 4, 7);
+    if (TwoDown) _tile_loadd(5, x1 + 2 * word, x_bytes);
+    if (TwoDown) _tile_dpbf16ps(2, 5, 6);
+    if (TwoDown && TwoAcross) _tile_dpbf16ps(3, 5, 7);
+  }
+  _tile_stored(0, out0, out_bytes);
+  if (TwoAcross) _tile_stored(1, out0 + kPanel, out_bytes);
+  if (TwoDown) _tile_stored(2, out1, out_bytes);
+  if (TwoDown && TwoAcross) _tile_stored(3, out1 + kPanel, out_bytes);
+}
+
+// Palette 1, with eight tiles of 16 rows of 64 bytes.
+struct alignas(64) TileShapes {
+  uint8_t palette = 1, start_row = 0, reserved[14] = {};
+  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+};
+
+template <>
+inline void multiply<BFloat16, BFloat16>(const Product<BFloat16>& p, Index rows, Index panels) {
+  // For each call, since torch may reshape or release this thread's tiles between steps.
+  static constexpr TileShapes kShapes;
+  _tile_loadconfig(&kShapes);
+  // GCC's tile intrinsics do not declare the memory that they read.
+  asm volatile("" ::: "memory");
+  const Index blocks = ceil_div(rows, 2 * kMatrixTile), step = 4 * ceil_div(kPanel, blocks);
+  for (Index panel = 0; panel < panels; panel += 2) {
+    for (Index block = 0, row = 0; block < blocks; block++, row += 2 * kMatrixTile) {
+      with_constant<2>(ceil_div(rows - row, kMatrixTile), [&](auto down) {
+        with_constant<2>(panels - panel, [&](auto across) {
+          multiply_matrix_tiles<decltype(down)::value == 2, decltype(across)::value == 2>(
+              p, row, panel, {block * step * p.words, step});
+        });
+      });
+    }
+  }
+}
+
+}  // namespace baton

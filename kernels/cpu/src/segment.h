@@ -1,0 +1,132 @@
+// Attention within one segment of keys: reading it, its softmax, and weighing its values.
+#pragma once
+
+#include "tile.h"
+
+namespace baton {
+
+constexpr Index kSegment = 128;
+// Values are read two vectors at a time, which is one load of bfloat16 pairs.
+constexpr Index kSpan = 2 * kLanes;
+
+// Where a row of sums keeps dimension i. Widening leaves a span's even values before its odd ones.
+template <class T>
+constexpr Index sum_slot(size_t i) {
+  return kPerWord<T> == 1 ? i : i / kSpan * kSpan + i % 2 * kLanes + i % kSpan / 2;
+}
+
+// Sums weights[r][key] * values[key] into sums[r], for R rows and S spans, key after key.
+template <class T, int R, int S>
+BATON_OUTLINE void weigh_tile(float* sums, Index stride, const float* weights,
+                              const T* const* values, Index at, Index begin, Index end) {
+  Floats tile[R][2 * S];
+  BATON_UNROLL
+  for (int r = 0; r < R; r++) {
+    BATON_UNROLL
+    for (int v = 0; v < 2 * S; v++)
+      tile[r][v] = begin ? load(sums + r * stride + at + v * kLanes) : Floats{};
+  }
+  for (Index key = begin; key < end; key++) {
+    BATON_UNROLL
+    for (int r = 0; r < R; r++) {
+      Floats weight = splat(weights[r * kSegment + key]);
+      BATON_UNROLL
+      for (int v = 0; v < 2 * S; v++) {
+        Words words = load<Words>(values[key] + at + v / kPerWord<T> * kPerWord<T> * kLanes);
+        tile[r][v] = multiply_add(weight, widen<T>(words, v % 2), tile[r][v]);
+      }
+    }
+  }
+  BATON_UNROLL
+  for (int r = 0; r < R; r++) {
+    BATON_UNROLL
+    for (int v = 0; v < 2 * S; v++) store(sums + r * stride + at + v * kLanes, tile[r][v]);
+  }
+}
+
+// From key 0 it sets the sums, and from a later one it adds to them.
+template <class T>
+void weigh(float* sums, Index stride, const float* weights, const T* const* values, Index rows,
+           Index begin, Index end) {
+  constexpr int kMostRows = std::min(6, BATON_ACCUMULATORS / 2);
+  for (Index row = 0; begin < end && row < rows; row += kMostRows) {
+    with_constant<kMostRows>(rows - row, [&](auto tile_rows) {
+      constexpr int R = decltype(tile_rows)::value;
+      constexpr int kMost = std::min(4, BATON_ACCUMULATORS / (2 * R));
+      for (Index at = 0; at < stride; at += kMost * kSpan) {
+        with_constant<kMost>((stride - at) / kSpan, [&](auto spans) {
+          weigh_tile<T, R, decltype(spans)::value>(
+              sums + row * stride, stride, weights + row * kSegment, values, at, begin, end);
+        });
+      }
+    });
+  }
+}
+
+// One head's keys and values in one segment. They are read in place, unless a page is no whole
+// number of panels or a head no whole number of spans: then from a padded copy.
+template <class T>
+struct Segment {
+  const uint32_t* panels[kSegment / kPanel + kTilePanels] = {};
+  Index word_stride;
+  const T* values[kSegment];
+
+  Segment(const LayerCache& cache, Index seat, Index head, Index start, Index length) {
+    const Index dim = cache.head_dim, words = dim / kPerWord<T>, page = cache.page_size;
+    thread_local Scratch key_scratch, value_scratch;
+    uint32_t* copy = page % kPanel ? key_scratch.at_least<uint32_t>(words * kSegment) : nullptr;
+    word_stride = copy ? kSegment : page;
+    for (Index i = 0, slot = start % page, n = start / page; i < length; slot = 0, n++) {
+      const T* block = cache.page<T>(seat, head, n);
+      const uint32_t* keys = reinterpret_cast<const uint32_t*>(block) + slot;
+      const Index count = std::min(length - i, page - slot);
+      for (Index j = 0; j < count; j++) values[i + j] = block + (page + slot + j) * dim;
+      for (Index j = 0; !copy && j < count; j += kPanel) panels[(i + j) / kPanel] = keys + j;
+      for (Index w = 0; copy && w < words; w++)
+        std::memcpy(copy + w * kSegment + i, keys + w * page, 4 * count);
+      i += count;
+    }
+    for (Index i = 0; copy && i < length; i += kPanel) panels[i / kPanel] = copy + i;
+    if (dim % kSpan) {
+      T* padded = value_scratch.at_least<T>(round_up(dim, kSpan) * kSegment);
+      for (Index i = 0; i < length; i++, padded += round_up(dim, kSpan)) {
+        std::copy_n(values[i], dim, padded);
+        values[i] = padded;
+      }
+    }
+  }
+};
+
+// A softmax's normaliser, as its largest score and the sum of 2^(score - largest).
+struct Mass {
+  float peak, total;
+};
+
+// Turns each row's first visible(r) scores into 2^(score - largest). The later ones may be
+// anything, NaN too. All peaks come first, so that no row waits for its own.
+template <class Visible>
+void exponentiate(float* scores, Mass* masses, Index rows, Visible visible) {
+  for (Index r = 0; r < rows; r++) {
+    float* row = scores + r * kSegment;
+    const Index n = visible(r), padded = round_up(n, 2 * kLanes);
+    std::fill(row + n, row + padded, -INFINITY);
+    Floats even = splat(-INFINITY), odd = even;
+    for (Index i = 0; i < padded; i += 2 * kLanes)
+      even = larger(load(row + i), even), odd = larger(load(row + i + kLanes), odd);
+    masses[r].peak = largest_lane(larger(even, odd));
+  }
+  for (Index r = 0; r < rows; r++) {
+    float* row = scores + r * kSegment;
+    const Floats peak = splat(masses[r].peak);
+    Floats total{};
+    for (Index i = 0, n = visible(r); i < n; i += 2 * kLanes) {
+      Floats even = exp2_of_negative(load(row + i) - peak);
+      Floats odd = exp2_of_negative(load(row + i + kLanes) - peak);
+      store(row + i, even), store(row + i + kLanes, odd);
+      total += even + odd;
+    }
+    masses[r].total = sum_lanes(total);
+  }
+}
+
+}  // namespace baton

@@ -1,0 +1,78 @@
+// A scalar model of the AVX-512 and AMX instructions that the kernels name, so that those variants
+// can be tested on any processor. All their other vector code is the compiler's own.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <initializer_list>
+
+typedef float __m512 __attribute__((vector_size(64)));
+typedef uint16_t __m512bh __attribute__((vector_size(64)));
+
+__attribute__((noinline)) inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; i++) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+}
+
+// VDPBF16PS adds the odd pair's product first, and treats denormals as zero.
+__attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+  auto flush = [](float x) { return std::fpclassify(x) == FP_SUBNORMAL ? x * 0 : x; };
+  auto widen = [&](uint32_t half) {
+    float x;
+    std::memcpy(&x, &(half <<= 16), sizeof x);
+    return flush(x);
+  };
+  for (int i = 0; i < 16; i++)
+    for (int part : {1, 0})
+      sums[i] = flush(std::fma(widen(a[2 * i + part]), widen(b[2 * i + part]), flush(sums[i])));
+  return sums;
+}
+
+// Each thread's tile registers. Like the processor, the model faults if they have not been shaped.
+struct Tiles {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+  __m512 data[8][16];
+
+  __m512* operator[](int n) {
+    if (palette != 1 || n >= 8 || rows[n] != 16 || row_bytes[n] != 64) std::abort();
+    return data[n];
+  }
+};
+
+inline thread_local Tiles tile_registers;
+
+// LDTILECFG also clears the registers.
+inline void _tile_loadconfig(const void* shapes) {
+  tile_registers = {};
+  std::memcpy(&tile_registers, shapes, 64);
+}
+
+inline void _tile_zero(int n) { std::memset(tile_registers[n], 0, 1024); }
+
+inline void _tile_loadd(int n, const void* from, long stride) {
+  for (int r = 0; r < 16; r++)
+    std::memcpy(tile_registers[n] + r, (const char*)from + r * stride, 64);
+}
+
+inline void _tile_stored(int n, void* to, long stride) {
+  for (int r = 0; r < 16; r++) std::memcpy((char*)to + r * stride, tile_registers[n] + r, 64);
+}
+
+// TDPBF16PS: row r of the sums gains pair k of A's row r times B's row k. The processor adds them
+// in another order, so this models the result only to float32's rounding.
+__attribute__((noinline)) inline void _tile_dpbf16ps(int sums, int a, int b) {
+  typedef uint32_t Pairs __attribute__((vector_size(64)));
+  if (sums == a || sums == b || a == b) std::abort();
+  __m512 *out = tile_registers[sums], *left = tile_registers[a], *right = tile_registers[b];
+  for (int r = 0; r < 16; r++) {
+    for (int k = 0; k < 16; k++) {
+      const Pairs x = ((Pairs)left[r])[k] + Pairs{}, w = (Pairs)right[k];
+      out[r] += (__m512)(x << 16) * (__m512)(w << 16);
+      out[r] += (__m512)(x & 0xffff0000) * (__m512)(w & 0xffff0000);
+    }
+  }
+}
