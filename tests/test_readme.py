@@ -91,9 +91,11 @@ def test_the_grpc_example_runs(smol):
     assert "Paris" in shell(f"{sys.executable} {ROOT}/examples/grpc_chat.py {smol.grpc}")
 
 
-def test_the_comparison_script_measures(smol):
-    script = f"{sys.executable} {ROOT}/scripts/compare.py {smol.url} --rounds 1 --output 4"
-    assert re.search(r"[1-9]\S* output", shell(script))
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "lines"), [("engine_cost", 6), ("server_cost", 6)])
+def test_the_scripts_that_repeat_the_figures_run(tiny, script, lines):
+    printed = shell(f"{sys.executable} {ROOT}/scripts/figures/{script}.py {tiny}")
+    assert len(printed.splitlines()) == lines
 
 
 def test_the_table_of_flags_is_fresh():

@@ -52,14 +52,16 @@ def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
     if len(nodes) not in (1, workers):
         raise StartupError(f"--numa-node: name one node, or one for each of the {workers} workers")
     nodes *= workers // len(nodes)
-    wanted = [settings.threads or usable_cores(node) for node in nodes]
+    cores = {node: usable_cores(node) for node in nodes}
+    threads = {node: settings.threads or count for node, count in cores.items()}
     places = []
-    for node, threads in zip(nodes, wanted, strict=True):
+    for node in nodes:
         turn_file = None
-        if sum(wanted) > usable_cores():
+        # One worker for each node may already be too much for a CPU quota.
+        if sum(threads.values()) > usable_cores():
             turn_file = str(folder / "turn")
-        elif nodes.count(node) * threads > usable_cores(node):
-            turn_file = str(folder / f"turn-{node}")
+        elif nodes.count(node) * threads[node] > cores[node]:
+            turn_file = str(folder / ("turn" if node is None else f"turn-{node}"))
         numa_node = () if node is None else (node,)
         places.append({"numa_node": numa_node, "turn_file": settings.turn_file or turn_file})
     return places

@@ -1,13 +1,14 @@
 """Parses the command line and runs one command. Each imports only what it needs."""
 
 import argparse
-import asyncio
 import importlib
 import logging
 import os
 import signal
 import sys
 from typing import NoReturn
+
+import uvloop
 
 from baton import __version__
 from baton.cli import bench
@@ -77,7 +78,7 @@ def run_service(role: str, settings: Settings) -> NoReturn:
     service = importlib.import_module(f"baton.services.{role}.main")
     status = 1
     try:
-        asyncio.new_event_loop().run_until_complete(service.main(settings))
+        uvloop.new_event_loop().run_until_complete(service.main(settings))
         status = 0
     except* StartupError as errors:
         report("error", str(errors.exceptions[0]))

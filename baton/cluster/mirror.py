@@ -10,7 +10,9 @@ import msgspec
 
 from baton.cluster import store
 
-SURVEY_SECONDS = 1.0
+# Members announce their arrival and their changes, so a survey is only for departures and gaps.
+SURVEY_SECONDS = 5.0
+RETRY_SECONDS = 0.5
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Mirror:
                 await self._follow()
             except store.OUTAGE as error:
                 self.outages.down(error)
-                await asyncio.sleep(SURVEY_SECONDS / 2)
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def _follow(self) -> None:
         async with self._redis.pubsub(ignore_subscribe_messages=True) as updates:

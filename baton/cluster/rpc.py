@@ -19,6 +19,15 @@ BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
+# Most messages are a few bytes. gRPC would answer each with a ping, to measure the window that the
+# link needs; this one is ample, and fixed.
+LEAN = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.enable_channelz", 0),
+]
+
+
 def open_channel(address: str) -> grpc.aio.Channel:
     options = [
         ("grpc.max_receive_message_length", -1),
@@ -26,6 +35,8 @@ def open_channel(address: str) -> grpc.aio.Channel:
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+        *LEAN,
     ]
     return grpc.aio.insecure_channel(address, options)
 
@@ -42,7 +53,7 @@ class RpcServer:
     def __init__(self, address: str, max_message_bytes: int = -1) -> None:
         # With gRPC's default, a second server would silently share a busy port.
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
-        self._server = grpc.aio.server(options=options)
+        self._server = grpc.aio.server(options=[*options, *LEAN])
         try:
             self.port = self._server.add_insecure_port(address)
         except RuntimeError:

@@ -67,15 +67,15 @@ def allowed_cpus() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set()
 
 
-def count_cores(cpus: set[int], root: Path) -> int:
+def count_cores(cpus: set[int]) -> int:
     """A core's second hardware thread adds nothing to kernels that fill its vector units."""
-    files = {cpu: root / SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
+    files = {cpu: ROOT / SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus}
     return len({min(read_cpu_list(file)) if file.exists() else cpu for cpu, file in files.items()})
 
 
-def numa_nodes(cpus: set[int], root: Path = ROOT) -> dict[int, set[int]]:
+def numa_nodes(cpus: set[int]) -> dict[int, set[int]]:
     """Those of the CPUs that are on each node."""
-    files = (root / SYSTEM).glob("node/node*/cpulist")
+    files = (ROOT / SYSTEM).glob("node/node*/cpulist")
     nodes = {int(file.parent.name[4:]): read_cpu_list(file) & cpus for file in files}
     return {node: nodes[node] for node in sorted(nodes) if nodes[node]} or {0: cpus}
 
@@ -89,14 +89,14 @@ def cpus_of_node(node: int | None) -> set[int]:
 
 
 def usable_cores(node: int | None = None) -> int:
-    cores = count_cores(cpus_of_node(node), ROOT) or psutil.cpu_count(logical=False) or 1
+    cores = count_cores(cpus_of_node(node)) or psutil.cpu_count(logical=False) or 1
     return max(1, min([cores, *cgroup_cores(ROOT)]))
 
 
-def spread_over_nodes(threads: int, cpus: set[int], root: Path = ROOT) -> list[set[int]]:
+def spread_over_nodes(threads: int, cpus: set[int]) -> list[set[int]]:
     """The CPUs for each thread. Nodes get threads by their cores, and neighbours share a node."""
-    nodes = numa_nodes(cpus, root).values()
-    places = [node for node in nodes for _ in range(count_cores(node, root) or 1)]
+    nodes = numa_nodes(cpus).values()
+    places = [node for node in nodes for _ in range(count_cores(node) or 1)]
     return [places[thread * len(places) // threads] for thread in range(threads)]
 
 

@@ -24,6 +24,8 @@ from baton.protos.generation_pb2 import SamplingParams
 from baton.services.decode.service import RouterStream
 
 ROUNDS = 5
+# Every vocabulary has these.
+IDS = range(256)
 
 
 class Sink:
@@ -43,8 +45,8 @@ class Sink:
 
 
 async def serve(engine: Engine, requests: int, tokens: int, out: int, shared: int = 0) -> Sink:
-    prefix, sampling = random.choices(range(9999), k=shared), SamplingParams(max_new_tokens=out)
-    prompts = [prefix + random.choices(range(9999), k=tokens) for _ in range(requests)]
+    prefix, sampling = random.choices(IDS, k=shared), SamplingParams(max_new_tokens=out)
+    prompts = [prefix + random.choices(IDS, k=tokens) for _ in range(requests)]
     submits = [Submit(attempt=n, prompt_ids=p, sampling=sampling) for n, p in enumerate(prompts)]
     stream, sink = RouterStream(engine), Sink(requests)
     writer = asyncio.create_task(stream.write_to(sink))

@@ -25,7 +25,7 @@ SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 
 async def complete(http: aiohttp.ClientSession, clients: int, out: int, sampling: dict) -> None:
     async def one() -> None:
-        body = {"prompt": random.choices(range(1000, 9999), k=17), "max_tokens": out}
+        body = {"prompt": random.choices(range(256), k=17), "max_tokens": out}
         body |= {"stream": True, "ignore_eos": True, **sampling}
         async with http.post("/v1/completions", json=body) as response:
             assert b'"finish_reason":"length"' in await response.read()
@@ -39,7 +39,9 @@ async def serving(http: aiohttp.ClientSession) -> AsyncIterator[psutil.Process]:
     command = [sys.executable, "-m", "baton", "serve", *sys.argv[1:], "--port", str(PORT)]
     with psutil.Popen([*command, "--log-level", "warning"], stdout=subprocess.DEVNULL) as launcher:
         try:
-            while launcher.poll() is None:
+            while True:
+                if launcher.poll() is not None:
+                    sys.exit("the server did not start")
                 with contextlib.suppress(aiohttp.ClientError):
                     await complete(http, 1, 1, GREEDY)
                     break

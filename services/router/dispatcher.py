@@ -20,6 +20,9 @@ from baton.services.router.request import Chunk, Prompt, Request
 from baton.services.router.request_log import RequestLog
 from baton.services.router.submission import derive_seed, write_submit
 
+# Says whether it has dealt with the chunk. It runs amid all other requests, so it must not raise.
+Shortcut = Callable[[Chunk], bool]
+
 
 class Call:
     """The answers to one client call. Those of one prompt are adjacent."""
@@ -27,13 +30,27 @@ class Call:
     def __init__(self) -> None:
         self.by_prompt: list[list[Generation]] = []
         self.generations: list[Generation] = []
-        self.queue: asyncio.Queue[Chunk] = asyncio.Queue()
+        self._queue: asyncio.Queue[Chunk] = asyncio.Queue()
+        self._shortcut: Shortcut | None = None
 
-    async def chunks(self) -> AsyncIterator[Chunk]:
-        """Raises RequestError if an answer fails."""
+    def deliver(self, chunk: Chunk) -> None:
+        if chunk.finish or not self._shortcut or not self._shortcut(chunk):
+            self._shortcut = None  # Until the reader has caught up, to keep the order.
+            self._queue.put_nowait(chunk)
+
+    async def chunks(self, shortcut: Shortcut | None = None) -> AsyncIterator[Chunk]:
+        """Raises RequestError if an answer fails.
+
+        While the reader waits, each chunk but an answer's last is first offered to the shortcut.
+        Waking a task for every token would cost more than all else that is done for it.
+        """
         unfinished = len(self.generations)
         while unfinished:
-            chunk = await self.queue.get()
+            self._shortcut = shortcut if self._queue.empty() else None
+            try:
+                chunk = await self._queue.get()
+            finally:
+                self._shortcut = None
             if chunk.finish:
                 unfinished -= 1
                 if chunk.finish.status:
@@ -104,9 +121,7 @@ class Dispatcher:
             sampling, first = admission.sampling(request), len(call.generations)
             for choice in range(sampling.n):
                 rid = f"{request.rid}_{choice}" if sampling.n > 1 else request.rid
-                generation = Generation(
-                    request, sampling, rid, first + choice, call.queue.put_nowait, self
-                )
+                generation = Generation(request, sampling, rid, first + choice, call.deliver, self)
                 generation.started = self._clock()
                 call.generations.append(generation)
             call.by_prompt.append(call.generations[first:])

@@ -47,7 +47,8 @@ class Generation:
         self.prompt_scores: list[Position] = []
         self.reuse = Reuse()
         # All that is final so far, and the part of it that has not been delivered.
-        self.answer, self._undelivered = Chunk(index), Chunk(index)
+        self.answer = Chunk(index)
+        self._undelivered: Chunk | None = None
         self.started = self.last_token = self.ended = 0.0
         self.route: Route | None = None
         self._key = 0
@@ -80,8 +81,9 @@ class Generation:
         )
 
     def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
-        self._book(0)
-        chunk = Chunk(self.answer.index, token_ids=tokens)
+        if self._booked:
+            self._book(0)
+        chunk = Chunk(self.answer.index, "", tokens)
         if note:
             self._read_note(note, chunk)
         if tokens or chunk.finish:
@@ -132,19 +134,22 @@ class Generation:
         trimmed = chunk.finish and chunk.finish.reason == "stop" and not self.sampling.no_stop_trim
         self._untexted.append(chunk)
         tokens = chunk.token_ids[:-1] if trimmed else chunk.token_ids
-        self.route.tokenizer.feed(self._key, tokens, last=chunk.finish is not None)
+        self.route.tokenizer.feed(self._key, tokens, chunk.finish is not None)
 
     def _settle(self, chunk: Chunk) -> None:
         if chunk.token_ids:
             self._observer.progressed(self, len(chunk.token_ids))
         self.answer.extend(chunk)
-        self._undelivered.extend(chunk)
         if chunk.finish:
             self._let_go()
             self._observer.finished(self)
-        if chunk.finish or len(self._undelivered.token_ids) >= self._interval:
-            self._deliver(self._undelivered)
-            self._undelivered = Chunk(self.answer.index)
+        if earlier := self._undelivered:
+            earlier.extend(chunk)
+            chunk, self._undelivered = earlier, None
+        if chunk.finish or len(chunk.token_ids) >= self._interval:
+            self._deliver(chunk)
+        else:
+            self._undelivered = chunk
 
     def _let_go(self) -> None:
         self._book(0)

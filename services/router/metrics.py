@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import math
+from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import accumulate
 
 from prometheus_client import (
     CollectorRegistry,
@@ -11,9 +14,10 @@ from prometheus_client import (
     Metric,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from baton.cluster.rpc import BROKEN, describe_failure
 from baton.protos.member_pb2 import MetricsRequest
@@ -32,6 +36,23 @@ LENGTHS = tuple(2**power for power in range(4, 21))
 RANKS = {"tp_rank": "0", "pp_rank": "0", "moe_ep_rank": "0"}
 
 
+class Gaps(Collector):
+    """A histogram for a value that comes with every token. The library's takes locks for each."""
+
+    def __init__(self) -> None:
+        self._counts, self._sum = [0] * (len(BETWEEN) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(BETWEEN, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterable[Metric]:
+        bounds = map(floatToGoString, (*BETWEEN, math.inf))
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        name = "sglang:inter_token_latency_seconds"
+        return [HistogramMetricFamily(name, "Between tokens.", buckets, self._sum)]
+
+
 class RouterMetrics:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -47,7 +68,8 @@ class RouterMetrics:
         self._first = histogram("time_to_first_token_seconds", "First token.", FIRST_TOKEN, mode)
         self._whole = histogram("e2e_request_latency_seconds", "Whole answer.", END_TO_END, mode)
         self._pace = histogram("request_time_per_output_token_seconds", "Mean.", BETWEEN, mode)
-        self._gap = histogram("inter_token_latency_seconds", "Between tokens.", BETWEEN)
+        self._gap = Gaps()
+        registry.register(self._gap)
         self._prompt_length = histogram("prompt_tokens_histogram", "Prompt lengths.", LENGTHS)
         self._answer_length = histogram("generation_tokens_histogram", "Answer lengths.", LENGTHS)
         self._requests = counter("sglang:num_requests", "Ended answers.", mode)

@@ -169,14 +169,13 @@ class Reuse:
         return self.device_tokens + self.peer_tokens
 
 
-@dataclass(slots=True)
-class Chunk:
+class Chunk(Struct, gc=False):
     """The next part of one answer."""
 
     index: int
     text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    scores: list[Position] = field(default_factory=list)
+    token_ids: list[int] = []
+    scores: list[Position] = []
     finish: Finish | None = None
 
     def extend(self, later: "Chunk") -> None:

@@ -20,7 +20,8 @@ class OutputText:
         self._skipped = special if options.skip_special_tokens else set()
         self._stops, self._keep_stop = list(options.stop), options.keep_stop
         self._protected_tokens = options.min_tokens
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The bytes of a character that is not whole yet.
+        self._unfinished = b""
         for token in options.context:
             self._decode(token)
         # Text that may yet become a stop string.
@@ -28,6 +29,8 @@ class OutputText:
 
     def feed(self, tokens: Sequence[int], last: bool) -> tuple[str, Stop | None]:
         """A character that is still unfinished after the last token is left out."""
+        if not self._stops:
+            return "".join(map(self._decode, tokens)), None
         text = self._held
         for count, token in enumerate(tokens, 1):
             searched = len(text)
@@ -44,7 +47,10 @@ class OutputText:
         # A model's vocabulary may be padded past its tokenizer's.
         if token in self._skipped or token >= len(self._pieces):
             return ""
-        return self._decoder.decode(self._pieces[token])
+        data = self._unfinished + self._pieces[token]
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._unfinished = data[used:]
+        return text
 
     def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
         """The end and start of the stop string that is completed first, after `searched`."""
@@ -52,7 +58,7 @@ class OutputText:
         return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
 
     def _sure_length(self, text: str) -> int:
-        for at in range(len(text) if self._stops else 0):
+        for at in range(len(text)):
             rest = text[at:]
             if any(stop.startswith(rest) for stop in self._stops):
                 return at

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from itertools import islice
 from typing import Any
 
 import grpc
@@ -89,12 +88,12 @@ class TokenizerService(TokenizerServicer):
     def _decode(self, batch: pb.DecodeBatch, outputs: dict[int, OutputText]) -> pb.DeltaBatch:
         for options in batch.opens:
             outputs[options.key] = OutputText(options, self._pieces, self._special)
-        reply, ids = pb.DeltaBatch(), iter(batch.ids)
+        ids, end, texts, stops = batch.ids[:], 0, list[str](), []
         for key, count, last in zip(batch.keys, batch.counts, batch.last, strict=True):
-            text, stop = outputs[key].feed(list(islice(ids, count)), last)
+            text, stop = outputs[key].feed(ids[end : (end := end + count)], last)
             if stop:
-                reply.stops.add(feed=len(reply.texts), tokens=stop.tokens, text=stop.text)
-            reply.texts.append(text)
+                stops.append(pb.StopMatch(feed=len(texts), tokens=stop.tokens, text=stop.text))
+            texts.append(text)
         for key in batch.closes:
             del outputs[key]
-        return reply
+        return pb.DeltaBatch(texts=texts, stops=stops)

@@ -6,11 +6,14 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 
 import psutil
 import pytest
 
+from baton.cli.launcher import plan_services
+from baton.config.settings import Settings
 from tests.rig.servers import BATON, Server, free_port, generate_body, wait_for
 
 
@@ -99,6 +102,29 @@ def test_defaults_that_no_request_could_pass(tiny, key, value):
 def test_a_temporary_folder_too_deep_for_sockets(tiny, tmp_path):
     (deep := tmp_path / ("d" * 90)).mkdir()
     assert "shorter TMPDIR" in refusal(tiny, TMPDIR=str(deep))
+
+
+@pytest.mark.parametrize("own_redis", [None, "redis://127.0.0.1:6379"])
+def test_only_a_cluster_that_the_user_names_opens_the_services_ports(tmp_path, own_redis):
+    settings = Settings(host="0.0.0.0", advertise_host="here", redis_url=own_redis)
+    _, *services = plan_services(settings, tmp_path, None if own_redis else "unix:///private")
+    expected = (
+        ("0.0.0.0", False, own_redis) if own_redis else ("127.0.0.1", True, "unix:///private")
+    )
+    assert {(own.host, bool(own.socket), own.redis_url) for *_, own in services} == {expected}
+
+
+def test_a_warm_start_imports_each_large_library_only_where_it_is_needed(split, tiny):
+    if sys.platform == "linux":
+        for role, has_torch in (("tokenizer", False), ("decode", True)):
+            maps = psutil.Process(split.workers(role)[0]["pid"]).memory_maps()
+            assert any("libtorch" in region.path for region in maps) == has_torch
+    code = f"""if True:
+        import sys, baton.services.decode.main
+        from baton.engine.assembly import Settings, assemble
+        assemble(Settings(model_path={str(tiny)!r}, weight_cache_dir=sys.argv[1]))
+        sys.exit("transformers" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", code, os.environ["BATON_WEIGHT_CACHE_DIR"]], check=True)
 
 
 def assert_gone(children):

@@ -34,6 +34,14 @@ def test_settings_reach_a_child_unchanged():
     assert read(**to_environment(settings)) == settings
 
 
+def test_a_list_of_numbers_is_read_and_checked():
+    settings = read("--numa-node", "1", "0")
+    assert settings == read(**to_environment(settings)) == Settings(numa_node=(1, 0))
+    for word, wanted in (("one", "a whole number"), ("-1", "0 or more")):
+        with pytest.raises(StartupError, match=f"--numa-node: must be {wanted}"):
+            read("--numa-node", word)
+
+
 def test_workers_split_half_of_what_is_left():
     layout = PoolLayout(((0,),), kv_heads=1, head_dim=15625, page_size=16, value_bytes=2)
     settings = Settings(memory_gb=10.8, local_workers=2)

@@ -47,10 +47,13 @@ def test_attention_matches_the_reference_and_shares_its_pages(native, dtype, hea
 
 
 @DTYPES
-@pytest.mark.parametrize(("chunk", "page_size", "threads"), [(1, 16, 1), (7, 1, 3), (130, 48, 2)])
+@pytest.mark.parametrize(
+    ("chunk", "page_size", "threads"), [(1, 16, 1), (1, 16, 2), (3, 16, 4), (7, 1, 3), (130, 48, 2)]
+)
 def test_bits_depend_on_neither_chunks_nor_pages_nor_threads(
     native, dtype, chunk, page_size, threads
 ):
+    """With few tokens and several threads, the segments of one sequence are spread over them."""
     other = attend(native(threads), native(threads), dtype, page_size=page_size, chunk=chunk)
     assert torch.equal(other, attend(native(), native(), dtype))
 

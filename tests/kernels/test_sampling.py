@@ -37,7 +37,12 @@ def draw(ops, logits, position=6, bias=None, stops=(), **settings):
         {"temperature": 0},
         {"temperature": 0.7},
         {"temperature": 1e30},
+        {"top_k": 1},
         {"top_k": 5},
+        {"top_k": 16, "top_p": 0.8},  # As many as there are runs of logits.
+        {"top_k": 17},
+        {"top_k": 1003, "top_p": 0.999},
+        {"top_p": 0.5, "temperature": 1e30},
         {"top_k": 900, "temperature": 50},
         {"top_p": 0.6},
         {"top_p": 1e-300},
@@ -96,7 +101,7 @@ def test_penalties_count_the_right_tokens(native, settings, token):
 
 
 def test_ties_go_to_the_lowest_ids(native):
-    logits = torch.zeros(100, 50)
+    logits = torch.zeros(100, 500)
     assert set(draw(native(), logits, temperature=0).tolist()) == {0}
     assert set(draw(native(), logits, top_k=3).tolist()) == {0, 1, 2}
 
@@ -108,5 +113,8 @@ def test_each_position_has_its_own_noise(native):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_of_nan_still_give_a_valid_token(native, temperature):
-    logits = torch.full((1, 9), torch.nan)
-    assert 0 <= draw(native(), logits, temperature=temperature, top_k=2, top_p=0.5) < 9
+    logits = torch.full((2, 200), torch.nan)
+    logits[1, ::3] = torch.inf
+    for top_k in (0, 2):
+        drawn = draw(native(), logits, temperature=temperature, top_k=top_k, top_p=0.5)
+        assert all(0 <= token < 200 for token in drawn)

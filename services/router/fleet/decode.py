@@ -1,7 +1,6 @@
 """The one stream that carries all of this router's requests to a decode worker."""
 
 import asyncio
-from itertools import islice
 from typing import Any, Protocol
 
 from baton.protos import decode_pb2 as pb
@@ -40,9 +39,10 @@ class DecodeLink(WorkerLink):
         await converse(DecodeStub(self.channel).Run(), self._commands.get, self._take)
 
     def _take(self, step: pb.Step) -> None:
-        notes, ids = {note.entry: note for note in step.notes}, iter(step.token_ids)
+        notes, ids = {note.entry: note for note in step.notes}, step.token_ids[:]
+        end = 0
         for entry, (attempt_id, count) in enumerate(zip(step.attempts, step.counts, strict=True)):
-            tokens, note = list(islice(ids, count)), notes.get(entry)
+            tokens, note = ids[end : (end := end + count)], notes.get(entry)
             if attempt := self._attempts.get(attempt_id):
                 if note and note.HasField("finish"):
                     del self._attempts[attempt_id]

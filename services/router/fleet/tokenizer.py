@@ -36,7 +36,12 @@ class TokenizerLink(Link):
         self.special_ids: set[int] = set()
         self._readers: dict[int, Reader] = {}
         self._calls = asyncio.Semaphore(OPEN_CALLS)
-        self._batch, self._filled = pb.DecodeBatch(), asyncio.Event()
+        self._filled = asyncio.Event()
+        # The next batch's columns. A message is much slower to append to than a list.
+        self._feeds: list[tuple[int, int, bool]] = []
+        self._ids: list[int] = []
+        self._opens: list[pb.OpenOutput] = []
+        self._closes: list[int] = []
         # The keys of each batch that has no reply yet.
         self._sent: deque[Sequence[int]] = deque()
 
@@ -71,19 +76,17 @@ class TokenizerLink(Link):
 
     def open_output(self, options: pb.OpenOutput, reader: Reader) -> None:
         self._readers[options.key] = reader
-        self._batch.opens.append(options)
+        self._opens.append(options)
 
     def feed(self, key: int, tokens: list[int], last: bool) -> None:
-        batch = self._batch
-        batch.keys.append(key)
-        batch.counts.append(len(tokens))
-        batch.ids.extend(tokens)
-        batch.last.append(last)
-        self._filled.set()
+        if not self._feeds:
+            self._filled.set()
+        self._feeds.append((key, len(tokens), last))
+        self._ids += tokens
 
     def close_output(self, key: int) -> None:
         if self._readers.pop(key, None):
-            self._batch.closes.append(key)
+            self._closes.append(key)
             self._filled.set()
 
     def fail_all(self, message: str) -> None:
@@ -96,8 +99,17 @@ class TokenizerLink(Link):
     async def _next_batch(self) -> pb.DecodeBatch:
         await self._filled.wait()
         self._filled.clear()
-        batch, self._batch = self._batch, pb.DecodeBatch()
-        self._sent.append(batch.keys)
+        keys, counts, last = zip(*self._feeds, strict=True) if self._feeds else ((), (), ())
+        batch = pb.DecodeBatch(
+            keys=keys,
+            counts=counts,
+            ids=self._ids,
+            last=last,
+            opens=self._opens,
+            closes=self._closes,
+        )
+        self._feeds, self._ids, self._opens, self._closes = [], [], [], []
+        self._sent.append(keys)
         return batch
 
     def _take(self, reply: pb.DeltaBatch) -> None:

@@ -1,9 +1,7 @@
-"""Reading JSON bodies, and writing JSON, event streams and errors in each dialect's shape."""
+"""Reading JSON bodies, and writing JSON and errors in each dialect's shape."""
 
-import contextlib
 import json
 import re
-from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
 
@@ -88,22 +86,6 @@ def per_item(field: str, value: T | list[T], count: int) -> list[T]:
 def reply(content: Any, status: int = 200) -> web.Response:
     body = msgspec.json.encode(content)
     return web.Response(body=body, status=status, content_type="application/json")
-
-
-async def stream(
-    request: web.Request, events: AsyncIterator[Json], describe: Callable[[RequestError], Json]
-) -> web.StreamResponse:
-    headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-    response = web.StreamResponse(headers=headers)
-    with contextlib.suppress(ConnectionError):  # The client has left.
-        await response.prepare(request)
-        try:
-            async for event in events:
-                await response.write(b"data: %b\n\n" % msgspec.json.encode(event))
-        except RequestError as error:
-            await response.write(b"data: %b\n\n" % msgspec.json.encode({"error": describe(error)}))
-        await response.write(b"data: [DONE]\n\n")
-    return response
 
 
 def flat_error(error: RequestError) -> Json:

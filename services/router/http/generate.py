@@ -1,7 +1,7 @@
 """SGLang's /generate."""
 
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -12,6 +12,7 @@ from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
 from baton.services.router.http.exchange import Json, Label, per_item, request_ids, split_batch
+from baton.services.router.http.stream import frame, stream
 from baton.services.router.request import (
     Chunk,
     Count,
@@ -74,8 +75,8 @@ async def generate(router: Router, request: web.Request) -> web.StreamResponse:
         writer = Writer(router, body.return_text_in_logprobs, body.return_prompt_token_ids)
         many = is_batch or len(call.generations) > 1
         if body.stream:
-            events = writer.events(call, many)
-            return await exchange.stream(request, events, exchange.native_stream_error)
+            deltas = router.settings.incremental_streaming_output
+            return await stream(request, call, Events(writer, call, deltas, indexed=many))
         await call.wait()
         results = [writer.result(g, g.answer, g.answer) for g in call.generations]
         return exchange.reply(results if many else results[0])
@@ -117,15 +118,6 @@ class Writer:
         self._settings = router.settings
         self._with_text = with_text and not router.settings.skip_tokenizer_init
         self._with_prompt = with_prompt
-
-    async def events(self, call: Call, indexed: bool) -> AsyncIterator[Json]:
-        sent = [Chunk(index) for index in range(len(call.generations))]
-        async for chunk in call.chunks():
-            so_far = sent[chunk.index]
-            so_far.extend(chunk)
-            shown = chunk if self._settings.incremental_streaming_output else so_far
-            event = self.result(call.generations[chunk.index], shown, so_far)
-            yield event | {"index": chunk.index} if indexed else event
 
     def result(self, generation: Generation, shown: Chunk, so_far: Chunk) -> Json:
         """`shown` is all of `so_far`, or its last part."""
@@ -178,6 +170,26 @@ class Writer:
         if options and options.token_ids:
             result[f"{side}_token_ids_logprobs"] = lists([p.asked for p in scores])
         return result
+
+
+class Events:
+    """A streamed answer."""
+
+    describe = staticmethod(exchange.native_stream_error)
+
+    def __init__(self, writer: Writer, call: Call, deltas: bool, indexed: bool) -> None:
+        self._writer, self._generations = writer, call.generations
+        self._deltas, self._indexed = deltas, indexed
+        self._sent = [Chunk(index) for index in range(len(call.generations))]
+
+    def events(self, chunk: Chunk) -> bytes:
+        generation, so_far = self._generations[chunk.index], self._sent[chunk.index]
+        so_far.extend(chunk)
+        event = self._writer.result(generation, chunk if self._deltas else so_far, so_far)
+        return frame([event | {"index": chunk.index} if self._indexed else event])
+
+    def closing(self) -> bytes:
+        return b""
 
 
 def finish_reason(finish: Finish | None, length: int) -> Json | None:

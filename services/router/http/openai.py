@@ -1,7 +1,7 @@
 """What OpenAI's two completion routes share: fields, usage, and the frame around choices."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
@@ -13,6 +13,7 @@ from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
 from baton.services.router.http.exchange import Json, Label
 from baton.services.router.http.generate import cached_details
+from baton.services.router.http.stream import frame, stream, template
 from baton.services.router.request import UNSUPPORTED_SAMPLING, Chunk, Request, Sampling
 from baton.services.router.router import Router
 
@@ -62,9 +63,9 @@ class Responder:
     chunk_object: ClassVar[str]
 
     def __init__(self, router: Router, body: Body, response_id: str) -> None:
-        self.router, self._body = router, body
+        self.router, self.body = router, body
         model = router.model_name if body.model == "default" else body.model
-        self._head = {"id": response_id, "created": int(time.time()), "model": model}
+        self.head = {"id": response_id, "created": int(time.time()), "model": model}
 
     async def prepare(self, call: Call) -> None:
         """Runs before anything is sent."""
@@ -82,38 +83,19 @@ class Responder:
         try:
             async with self.router.call(requests) as call:
                 await self.prepare(call)
-                if self._body.stream:
-                    return await exchange.stream(request, self._events(call), exchange.flat_error)
+                if self.body.stream:
+                    return await stream(request, call, Events(self, call))
                 await call.wait()
-                choices = [self._choice(g, g.answer, first=True) for g in call.generations]
+                choices = [self.choice(g, g.answer, first=True) for g in call.generations]
                 counts = [len(g.answer.token_ids) for g in call.generations]
-                frame: Json = {"object": self.whole_object, "choices": choices}
-                frame |= {"usage": usage(call.by_prompt, sum(counts))} | self._trailer(call)
-                return exchange.reply(self._head | frame)
+                whole: Json = {"object": self.whole_object, "choices": choices}
+                whole |= {"usage": usage(call.by_prompt, sum(counts))} | self.trailer(call)
+                return exchange.reply(self.head | whole)
         except RequestError as error:
             raise error.renamed(names) from None
 
-    async def _events(self, call: Call) -> AsyncIterator[Json]:
-        options, head = self._body.stream_options, self._head | {"object": self.chunk_object}
-        counts = [0] * len(call.generations)
-        async for chunk in call.chunks():
-            generation, first = call.generations[chunk.index], not counts[chunk.index]
-            choices = list(self.opening(chunk.index)) if first else []
-            counts[chunk.index] += len(chunk.token_ids)
-            if first or chunk.text or chunk.scores or chunk.finish or self._body.return_token_ids:
-                choices.append(self._choice(generation, chunk, first))
-            continuous = options.continuous_usage_stats
-            so_far = usage([[generation]], counts[chunk.index]) if continuous else None
-            for choice in choices:
-                yield head | {"choices": [choice], "usage": so_far}
-        trailer = self._trailer(call)
-        # Clients that did not ask for it index the choices of every event.
-        if options.include_usage or "sglext" in trailer:
-            total = usage(call.by_prompt, sum(counts)) if options.include_usage else None
-            yield head | {"choices": [], "usage": total} | trailer
-
-    def _choice(self, generation: Generation, chunk: Chunk, first: bool) -> Json:
-        body, finish = self._body, chunk.finish
+    def choice(self, generation: Generation, chunk: Chunk, first: bool) -> Json:
+        body, finish = self.body, chunk.finish
         choice = {"index": chunk.index} | self.content(generation, chunk, first)
         choice["finish_reason"] = finish and finish.reason
         choice["matched_stop"] = finish and finish.matched
@@ -123,12 +105,56 @@ class Responder:
             choice["prompt_token_ids"] = generation.prompt_ids
         return choice
 
-    def _trailer(self, call: Call) -> Json:
+    def trailer(self, call: Call) -> Json:
         trailer: Json = {"metadata": {"weight_version": self.router.settings.weight_version}}
-        if self._body.return_cached_tokens_details:
+        if self.body.return_cached_tokens_details:
             details = cached_details([first for first, *_ in call.by_prompt])
             trailer["sglext"] = {"cached_tokens_details": details}
         return trailer
+
+
+class Events:
+    """A streamed answer."""
+
+    describe = staticmethod(exchange.flat_error)
+
+    def __init__(self, responder: Responder, call: Call) -> None:
+        self._responder, self._call, body = responder, call, responder.body
+        self._options, self._with_ids = body.stream_options, body.return_token_ids
+        self._head = responder.head | {"object": responder.chunk_object}
+        self._counts = [0] * len(call.generations)
+        # For each choice that has begun, and whose events hold nothing but text.
+        self._templates: dict[int, Callable[[str], bytes]] = {}
+
+    def events(self, chunk: Chunk) -> bytes:
+        index, responder = chunk.index, self._responder
+        first = not self._counts[index]
+        self._counts[index] += len(chunk.token_ids)
+        if index in self._templates and not chunk.finish:
+            return self._templates[index](chunk.text) if chunk.text else b""
+
+        generation, continuous = self._call.generations[index], self._options.continuous_usage_stats
+        so_far = usage([[generation]], self._counts[index]) if continuous else None
+
+        def event(choice: Json) -> Json:
+            return self._head | {"choices": [choice], "usage": so_far}
+
+        if not (continuous or self._with_ids or generation.request.logprobs or chunk.finish):
+            self._templates[index] = template(
+                lambda text: event(responder.choice(generation, Chunk(index, text), first=False))
+            )
+        choices = list(responder.opening(index)) if first else []
+        if first or chunk.text or chunk.scores or chunk.finish or self._with_ids:
+            choices.append(responder.choice(generation, chunk, first))
+        return frame(map(event, choices))
+
+    def closing(self) -> bytes:
+        trailer, asked = self._responder.trailer(self._call), self._options.include_usage
+        # Clients that did not ask for it index the choices of every event.
+        if not asked and "sglext" not in trailer:
+            return b""
+        total = usage(self._call.by_prompt, sum(self._counts)) if asked else None
+        return frame([self._head | {"choices": [], "usage": total} | trailer])
 
 
 def usage(by_prompt: Sequence[Sequence[Generation]], completion_tokens: int) -> Json:

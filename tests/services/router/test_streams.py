@@ -1,0 +1,84 @@
+"""Events that are written at once, and those that wait for a task, make one stream."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+from prometheus_client import Histogram
+
+from baton.services.router.dispatcher import Call
+from baton.services.router.metrics import BETWEEN, Gaps
+from baton.services.router.request import Chunk, Finish
+from tests.rig.servers import generate_body, wait_for
+
+
+def test_a_chunk_never_overtakes_one_that_waits():
+    async def main():
+        call, seen = Call(), []
+        call.generations.append(None)
+
+        def shortcut(chunk):
+            return chunk.text != "refused" and not seen.append(f"{chunk.text} at once")
+
+        async def read():
+            async for chunk in call.chunks(shortcut):
+                seen.append(chunk.text)
+
+        reader = asyncio.create_task(read())
+        for burst in (["early"], ["a", "refused", "b"], ["c"]):
+            for text in burst:
+                call.deliver(Chunk(0, text))
+            await asyncio.sleep(0.01)
+        call.deliver(Chunk(0, "last", finish=Finish("length")))
+        await reader
+        return seen
+
+    assert asyncio.run(main()) == ["early", "a at once", "refused", "b", "c at once", "last"]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_templated_events_equal_those_that_are_built_whole(smol, path):
+    text = 'Repeat: "a\\b"\né \U0001f600 %b {}'
+    body = {"prompt": text, "messages": [{"role": "user", "content": text}], "rid": "%s"}
+    body |= {"n": 2, "seed": 3, "max_tokens": 24, "ignore_eos": True}
+
+    def choices(**options):
+        events = smol.events(path, body | {"stream_options": options})
+        plain = [event | {"usage": None, "created": 0} for event in events]
+        return sorted(plain, key=lambda event: event["choices"][0]["index"])
+
+    assert choices() == choices(continuous_usage_stats=True)
+
+
+def test_a_client_that_lags_gets_every_event_in_order(scripted):
+    """Cumulative events add up to far more than the sockets hold."""
+    body = generate_body("Hello", {"max_new_tokens": 1500, "ignore_eos": True}, stream=True)
+    with scripted.counting() as grown:
+        reply = scripted.post("/generate", body, stream=True)
+        wait_for(lambda: grown("sglang:num_requests_total"))
+    events = [json.loads(event[6:]) for event in reply.text.split("\n\n")[:-2]]
+    assert [len(event["output_ids"]) for event in events] == list(range(1, 1501))
+    assert len(reply.text) > 1e7
+
+
+def test_http_1_0_gets_a_stream_without_chunk_marks(scripted):
+    body = json.dumps({"prompt": "Hello", "max_tokens": 8, "temperature": 0, "stream": True})
+    head = f"POST /v1/completions HTTP/1.0\r\nContent-Length: {len(body)}\r\n"
+    with socket.create_connection(("127.0.0.1", scripted.port)) as client:
+        client.sendall(f"{head}Content-Type: application/json\r\n\r\n{body}".encode())
+        *events, done, _ = client.makefile("rb").read().partition(b"\r\n\r\n")[2].split(b"\n\n")
+    text = "".join(
+        json.loads(event.removeprefix(b"data: "))["choices"][0]["text"] for event in events
+    )
+    assert (text, done) == (" world\U0001f600 one two three", b"data: [DONE]")
+
+
+def test_the_histogram_of_gaps_equals_the_librarys():
+    ours = Gaps()
+    theirs = Histogram("sglang:inter_token_latency_seconds", "", buckets=BETWEEN, registry=None)
+    for seconds in (0, 0.002, 0.0021, 1, 8, 99):
+        ours.observe(seconds)
+        theirs.observe(seconds)
+    [own], [expected] = ours.collect(), theirs.collect()
+    assert own.samples == expected.samples[:-1]  # Less the time at which it was created.
