@@ -24,7 +24,7 @@ from baton.bench.statistics import Spread, summarize
 from baton.bench.workloads import Chat, Turn, synthetic
 from baton.config.errors import StartupError
 from baton.config.settings import EngineFlags, ModelFlags, Settings
-from baton.engine.assembly import assemble
+from baton.engine.assembly import assemble, keep_to_node
 from baton.models.spec import read_spec
 
 RATE_HEADER = ("Tokens/s", "Limit", "Share")
@@ -62,6 +62,7 @@ class Bench:
         self._rng = np.random.default_rng(self._seed)
 
         print("measuring the machine, then loading the model", file=sys.stderr)
+        keep_to_node(settings)
         given = (giga and giga * 1e9 for giga in (flags.bandwidth_gbs, flags.matmul_gflops))
         self._machine = machine = measure_machine(*given)
         self.roofline = Roofline(

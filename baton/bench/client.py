@@ -136,6 +136,8 @@ async def read_stream(lines: aiohttp.StreamReader, sent: float) -> Answer:
             raise failure(f"error in the stream: {event.complaint}")
         usage = event.usage or usage
         for choice in event.choices or ():
+            if choice.finish_reason in ("abort", "error"):
+                raise failure(f"the server ended the answer with {choice.finish_reason}")
             ended |= bool(choice.finish_reason)
             # Empty text may be part of a character. At the end, it only brings the finish reason.
             if choice.text or not choice.finish_reason or not times:

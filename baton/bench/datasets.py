@@ -40,6 +40,12 @@ class Message(Struct, frozen=True):
     speaker: str = msgspec.field(name="from")
     value: str
 
+    def __post_init__(self) -> None:
+        try:
+            self.value.encode()
+        except UnicodeEncodeError:
+            raise ValueError("a message holds half of a surrogate pair") from None
+
 
 class Conversation(Struct, frozen=True):
     conversations: list[Message]

@@ -109,6 +109,6 @@ class Comparison:
 
     @property
     def ratio(self) -> float | None:
-        """The first server's median rate over the best other's, if all did the same work."""
+        """The first server's median rate over the best other's, unless a request failed."""
         first, *others = (s.per_second[self.counted].median for s in self.summaries.values())
         return first / max(others) if any(others) and not self.failed else None

@@ -17,6 +17,7 @@ from baton.config.settings import EngineFlags, ModelFlags, Settings
 
 RANDOM, PREFIX, SHAREGPT, MOONCAKE = "random", "generated-shared-prefix", "sharegpt", "mooncake"
 SLO_LATENCIES = ("ttft", "tpot", "e2e")
+USUAL_IDS = [1000, 32000]
 
 
 def number(kind: type, wants: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -148,7 +149,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(parser, "--goodput", objective, None, meaning, metavar="NAME:MS", **several)
     add(parser, "--plot", Path, None, "Draw the results into this .png, .svg or .pdf.")
     meaning = "Synthetic prompts have ids from LOW to just below HIGH."
-    add(parser, "--token-range", token_id, [1000, 32000], meaning, nargs=2, metavar=("LOW", "HIGH"))
+    add(parser, "--token-range", token_id, USUAL_IDS, meaning, nargs=2, metavar=("LOW", "HIGH"))
     add(parser, "--warmup-requests", natural, 1, "Short ones that are not measured.")
     add(parser, "--request-timeout", amount, 3600, "Seconds after which a request has failed.")
     parser.add_argument("--disable-ignore-eos", action="store_true", help="Let answers end early.")
@@ -189,6 +190,8 @@ def run(
 ) -> int:
     if arguments.mode == "serving":
         settle_workload(arguments, SERVING_FLAGS)
+        if arguments.dataset_name == SHAREGPT and arguments.token_range is not USUAL_IDS:
+            raise StartupError(f"--token-range does not apply to --dataset-name {SHAREGPT}")
         arguments.base_url = arguments.base_url or [named_url("127.0.0.1:30000")]
         configure_logs("bench", "warning")
         from baton.bench.serving import serving

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import tempfile
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,19 +53,26 @@ def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
     if len(nodes) not in (1, workers):
         raise StartupError(f"--numa-node: name one node, or one for each of the {workers} workers")
     nodes *= workers // len(nodes)
-    cores = {node: usable_cores(node) for node in nodes}
-    threads = {node: settings.threads or count for node, count in cores.items()}
-    places = []
-    for node in nodes:
-        turn_file = None
-        # One worker for each node may already be too much for a CPU quota.
-        if sum(threads.values()) > usable_cores():
-            turn_file = str(folder / "turn")
-        elif nodes.count(node) * threads[node] > cores[node]:
-            turn_file = str(folder / ("turn" if node is None else f"turn-{node}"))
-        numa_node = () if node is None else (node,)
-        places.append({"numa_node": numa_node, "turn_file": settings.turn_file or turn_file})
-    return places
+    crowded, busy_threads = set(), 0
+    for node, count in Counter(nodes).items():
+        threads = settings.threads or usable_cores(node)
+        if count * threads > usable_cores(node):
+            crowded.add(node)
+        busy_threads += threads if node in crowded else count * threads
+
+    def turn_file(node: int | None) -> str | None:
+        # Under a CPU quota, even workers on different nodes may have to take turns.
+        if busy_threads > usable_cores() or None in crowded:
+            return str(folder / "turn")
+        return str(folder / f"turn-{node}") if node in crowded else None
+
+    return [
+        {
+            "numa_node": () if node is None else (node,),
+            "turn_file": settings.turn_file or turn_file(node),
+        }
+        for node in nodes
+    ]
 
 
 def plan_services(

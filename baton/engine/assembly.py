@@ -42,10 +42,15 @@ def pool_layout(spec: ModelSpec, page_size: int) -> PoolLayout:
     return PoolLayout(groups, model.kv_heads, model.head_dim, page_size, spec.dtype.itemsize)
 
 
-def assemble(settings: Settings, progress: Callable[[str], None] = lambda stage: None) -> Assembly:
+def keep_to_node(settings: Settings) -> None:
     if len(settings.numa_node) > 1:
         raise StartupError("--numa-node: a lone worker takes one node")
-    confine(cpus_of_node(*settings.numa_node or [None]))
+    if settings.numa_node:
+        confine(cpus_of_node(settings.numa_node[0]))
+
+
+def assemble(settings: Settings, progress: Callable[[str], None] = lambda stage: None) -> Assembly:
+    keep_to_node(settings)
     spec, weight_cache = read_spec(settings), WeightCache(settings)
     layout = pool_layout(spec, settings.page_size)
     shared = weight_cache.has_room(spec.weight_bytes)

@@ -86,10 +86,11 @@ class WeightCache:
             return read(lambda pack: pack())
 
     def _make_room(self, own: Path, size: int) -> None:
-        """Removes the models that were started longest ago. Who has one mapped keeps it."""
-        others = [folder for folder in own.parent.iterdir() if folder != own]
+        """Removes the models, of any format, started longest ago. Who has one mapped keeps it."""
+        others = [folder for folder in self._root.glob("weights-*/*") if folder != own]
         for folder in sorted(others, key=lambda folder: -folder.stat().st_mtime):
-            size += sum(file.stat().st_size for file in folder.iterdir())
+            with contextlib.suppress(FileNotFoundError):  # Another server is at work on it.
+                size += sum(file.stat().st_size for file in folder.iterdir())
             if size > self._cap:
                 shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,6 +1,7 @@
 """`Ops` on the native kernels. A captured step is one C call, made with the GIL released."""
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Callable
 from typing import get_args
@@ -39,7 +40,9 @@ class NativeOps:
         self._pool = Handle(library, "pool")
         # A thread reads the same part of a matrix at every step, so it keeps to one NUMA node.
         allowed = allowed_cpus()
-        for cpus in spread_over_nodes(threads, allowed)[1:]:
+        self._callers_cpus, *others = spread_over_nodes(threads, allowed)
+        self._caller: int | None = None
+        for cpus in others:
             confine(cpus)
             library.baton_add_thread(self._pool.pointer)
         confine(allowed)
@@ -60,6 +63,9 @@ class NativeOps:
             self._recording = None
 
         def replay() -> None:
+            if self._caller != threading.get_native_id():  # It is the pool's first thread.
+                self._caller = threading.get_native_id()
+                confine(self._callers_cpus)
             self._library.baton_replay(self._pool.pointer, program.pointer)
 
         return replay

@@ -96,6 +96,11 @@ def test_an_exchange_starts_at_the_first_question_and_a_skip_is_reported(tmp_pat
         (read_trace, "é", ": save the file as UTF-8"),
         (read_exchanges, '[{"conversations": []}, {"id": 1}]', ", record 2: .*conversations"),
         (read_exchanges, '[{"conversations": []},\n\n{]', ", line 3: "),
+        (
+            read_exchanges,
+            r'{"conversations": [{"from": "a", "value": "\ud83d"}]}',
+            ", line 1: .*half",
+        ),
         (read_exchanges, "[]", " has no message"),
     ],
 )

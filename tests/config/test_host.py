@@ -10,6 +10,8 @@ from baton.config import host
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.engine.assembly import assemble
+from baton.kernels.cpu.library import load_library
+from baton.kernels.cpu.ops import NativeOps
 from tests.rig.engines import settings_for
 
 NODES = {0: "0-3,8-11", 1: "4-7,12-15", 2: ""}
@@ -64,6 +66,12 @@ def test_only_workers_that_share_cores_take_turns(machine, flags, nodes, turns):
     assert ([w.numa_node for w in workers], [w.turn_file for w in workers]) == (nodes, turns)
 
 
+def test_a_quota_makes_workers_on_different_nodes_take_turns(machine, monkeypatch):
+    monkeypatch.setattr(host, "cgroup_cores", lambda root: [4])
+    settings = Settings(numa_node=(0, 0, 1, 1), threads=2, decode_workers=3)
+    assert {place["turn_file"] for place in launcher.place_workers(settings, Path())} == {"turn"}
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"), [((2,), "may use only 0, 1"), ((0, 1, 0), "each of the 2 workers")]
 )
@@ -87,5 +95,7 @@ def test_a_pools_threads_are_confined_to_their_node(tiny, monkeypatch, numa_node
         [thread] = set(os.listdir("/proc/self/task")) - before
         assert built and os.sched_getaffinity(int(thread)) == nodes[1]
         assert host.allowed_cpus() == (nodes[1] if numa_node else allowed)
+        NativeOps(load_library("portable"), "portable", 2).capture(lambda: None)()
+        assert host.allowed_cpus() == nodes[1 if numa_node else 0]
     finally:
         host.confine(allowed)

@@ -107,10 +107,12 @@ def test_packed_weights_are_reused_and_mended(tiny, tmp_path):
 
 def test_new_weights_in_the_same_folder_are_noticed_and_the_cap_drops_the_old(tmp_path):
     flags = {"weight_cache_dir": tmp_path / "cache", "weight_cache_gb": 0.0006}
+    (older_format := tmp_path / "cache/weights-1/key").mkdir(parents=True)
+    (older_format / "head.npy").write_bytes(bytes(600000))
     old = answer(models.save_random(tmp_path / "model", "llama"), **flags)
     folder = models.save_random(tmp_path / "model", "llama", seed=1)
     assert old != answer(folder, **flags) == answer(folder, weight_cache_gb=0)
-    assert len(list(tmp_path.glob("cache/weights-2/*"))) == 1
+    assert len(list(tmp_path.glob("cache/weights-*/*"))) == 1
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tiny, tmp_path, caplog):

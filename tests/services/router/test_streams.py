@@ -1,13 +1,19 @@
 """Events that are written at once, and those that wait for a task, make one stream."""
 
 import asyncio
+import contextlib
 import json
 import socket
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from aiohttp import ClientError, test_utils, web
 from prometheus_client import Histogram
 
 from baton.services.router.dispatcher import Call
+from baton.services.router.http.openai import Body, Events
+from baton.services.router.http.stream import stream
 from baton.services.router.metrics import BETWEEN, Gaps
 from baton.services.router.request import Chunk, Finish
 from tests.rig.servers import generate_body, wait_for
@@ -35,6 +41,54 @@ def test_a_chunk_never_overtakes_one_that_waits():
         return seen
 
     assert asyncio.run(main()) == ["early", "a at once", "refused", "b", "c at once", "last"]
+
+
+@contextlib.asynccontextmanager
+async def streaming(events):
+    """A call whose chunks `events` writes, and a client's reply that has not been read yet."""
+    call, app = Call(), web.Application()
+    call.generations.append(None)
+
+    async def handle(request):
+        return await stream(request, call, SimpleNamespace(events=events, closing=bytes))
+
+    app.router.add_get("/", handle)
+    async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+        yield call, await client.get("/")
+
+
+def test_events_are_not_made_for_a_client_that_reads_none():
+    async def main():
+        made = []
+        async with streaming(lambda chunk: made.append(chunk) or bytes(1 << 20)) as (call, reply):
+            for _ in range(100):
+                call.deliver(Chunk(0))
+            assert 0 < len(made) < 50
+            call.deliver(Chunk(0, finish=Finish("length")))
+            assert (await reply.read()).count(0) == 101 << 20
+
+    asyncio.run(main())
+
+
+def test_an_event_that_cannot_be_made_breaks_only_its_own_stream():
+    async def main():
+        async with streaming(lambda chunk: 1 / 0) as (call, reply):
+            call.deliver(Chunk(0))  # As the tokenizer's link does, amid all other requests.
+            with pytest.raises(ClientError):
+                await reply.read()
+
+    asyncio.run(main())
+
+
+def test_only_an_answers_first_event_and_its_template_are_built_whole():
+    responder = mock.Mock(body=Body(), head={}, chunk_object="chunk", opening=lambda index: ())
+    responder.choice.side_effect = lambda generation, chunk, first: {"text": chunk.text}
+    generation = SimpleNamespace(request=SimpleNamespace(logprobs=None))
+    events = Events(responder, SimpleNamespace(generations=[generation]))
+    for text in 'ab"\n':
+        event = json.loads(events.events(Chunk(0, text, [1])).removeprefix(b"data: "))
+        assert event["choices"] == [{"text": text}]
+    assert responder.choice.call_count == 2
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
