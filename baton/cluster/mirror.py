@@ -34,6 +34,7 @@ class Mirror:
             try:
                 await self._follow()
             except store.OUTAGE as error:
+                store.heed_cancellation()
                 self.outages.down(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
@@ -45,6 +46,7 @@ class Mirror:
                 self.outages.up()
                 until = time.monotonic() + SURVEY_SECONDS
                 while (left := until - time.monotonic()) > 0:
+                    store.heed_cancellation()
                     if message := await updates.get_message(timeout=left):
                         await self._apply(
                             msgspec.msgpack.decode(message["data"], type=store.Update)

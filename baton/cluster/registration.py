@@ -38,10 +38,13 @@ class Registration:
                     intact = False
                     await asyncio.sleep(RENEW_SECONDS / 4)
                     continue
+                finally:
+                    store.heed_cancellation()
                 outages.up()
                 if intact:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._changed.wait(), RENEW_SECONDS)
+                        async with asyncio.timeout(RENEW_SECONDS):
+                            await self._changed.wait()
                 await asyncio.sleep(BATCH_SECONDS)
         finally:
             with contextlib.suppress(*store.OUTAGE):

@@ -1,5 +1,6 @@
 """What Baton keeps in Redis. All of it expires, and is written again after an outage."""
 
+import asyncio
 import logging
 
 import msgspec
@@ -51,6 +52,12 @@ def connect(url: str) -> Redis:
     except ValueError as error:
         raise StartupError(f"--redis-url: {error}") from None
     return client
+
+
+def heed_cancellation() -> None:
+    """On Python 3.11, redis-py loses a cancellation that comes just as it has sent a command."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 class OutageLog:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from redis import Redis
 
 from baton.cluster.mirror import Mirror
@@ -50,3 +51,18 @@ def test_the_mirror_follows_changes_outages_and_departures(redis):
 
     asyncio.run(main())
     assert set(addresses) == {"there:1"}
+
+
+@pytest.mark.parametrize("side", ["worker", "router"])
+def test_both_sides_stop_whenever_they_are_cancelled(redis, side):
+    async def main():
+        for turns in range(150):
+            worker, mirror = Registration(redis.url, "a", "b:1"), Mirror(redis.url, print)
+            task = asyncio.create_task((worker if side == "worker" else mirror).run())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task], timeout=5)
+            assert task.cancelled(), turns
+
+    asyncio.run(main())

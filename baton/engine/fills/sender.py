@@ -156,7 +156,8 @@ class FillSender(FillServicer):
 
     async def _read(self, context: Context) -> pb.ReceiverMessage:
         try:
-            message = await asyncio.wait_for(context.read(), self._end.timeout)
+            async with asyncio.timeout(self._end.timeout):
+                message = await context.read()
         except TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the receiver fell silent")
         if not isinstance(message, pb.ReceiverMessage):
