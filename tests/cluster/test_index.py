@@ -10,7 +10,9 @@ from baton.cluster.registration import Registration
 from tests.rig.engines import eventually
 
 
-def test_the_mirror_follows_changes_outages_and_departures(redis):
+def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
+    # Often enough to see the emptied Redis before the worker writes to it again.
+    monkeypatch.setattr("baton.cluster.mirror.SURVEY_SECONDS", 0.2)
     held, addresses = {b"a"}, []
 
     async def main():
