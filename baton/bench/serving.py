@@ -140,6 +140,7 @@ async def compare(servers: Sequence[Server], workload: Workload, flags: Namespac
     for number in range(1, flags.rounds + 1):
         chats = next(workload.rounds)
         for server in servers:
+            await asyncio.sleep(flags.pause if len(servers) > 1 else 0)
             label = f"{workload.name}, round {number} of {flags.rounds}: {server.name}"
             with report.progress(label, sum(len(chat.turns) for chat in chats)) as advance:
                 played = await play(chats, workload.concurrency, server.complete, advance)

@@ -36,6 +36,7 @@ count = number(int, "a whole number above 0", lambda n: 0 < n < 2**31)
 natural = number(int, "a whole number, 0 or more", lambda n: n >= 0)
 token_id = number(int, "a token id", lambda n: 0 <= n < 2**31)
 amount = number(float, "a number above 0", lambda n: 0 < n < math.inf)
+seconds = number(float, "a number, 0 or more", lambda n: 0 <= n < math.inf)
 rate = number(float, "a number above 0, or inf", lambda n: n > 0)
 
 
@@ -151,6 +152,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     meaning = "Synthetic prompts have ids from LOW to just below HIGH."
     add(parser, "--token-range", token_id, USUAL_IDS, meaning, nargs=2, metavar=("LOW", "HIGH"))
     add(parser, "--warmup-requests", natural, 1, "Short ones that are not measured.")
+    add(parser, "--pause", seconds, 2, "Seconds before each turn, if there are several servers.")
     add(parser, "--request-timeout", amount, 3600, "Seconds after which a request has failed.")
     parser.add_argument("--disable-ignore-eos", action="store_true", help="Let answers end early.")
 
