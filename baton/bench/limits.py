@@ -14,10 +14,6 @@ class Roofline:
     flops: float
 
     @property
-    def _layer_weights(self) -> int:
-        return sum(outputs * inputs for outputs, inputs in self.model.layer_matrices().values())
-
-    @property
     def _head_weights(self) -> int:
         return self.model.vocab_size * self.model.width
 
@@ -26,14 +22,14 @@ class Roofline:
         return 2 * self.model.kv_heads * self.model.head_dim
 
     def step_bytes(self, cached_tokens: int) -> int:
-        per_layer = self._layer_weights + self._kv_width * cached_tokens
+        per_layer = self.model.layer_parameters + self._kv_width * cached_tokens
         return self.value_bytes * (self.model.layers * per_layer + self._head_weights)
 
     def stream_flop(self, past: int, new: int) -> float:
         """To extend one stream of `past` tokens by `new`, and draw the next."""
         model = self.model
         mean_context = past + (new + 1) / 2
-        whole_layer = self._layer_weights + 2 * model.heads * model.head_dim * mean_context
+        whole_layer = model.layer_parameters + 2 * model.heads * model.head_dim * mean_context
         # Only the last token goes on to the head, so the others end at the last layer's KV.
         last_layer = whole_layer + (new - 1) * self._kv_width * model.width
         return 2 * ((model.layers - 1) * new * whole_layer + last_layer + self._head_weights)

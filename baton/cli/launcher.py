@@ -55,14 +55,16 @@ def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
     nodes *= workers // len(nodes)
     crowded, busy_threads = set(), 0
     for node, count in Counter(nodes).items():
-        threads = settings.threads or usable_cores(node)
-        if count * threads > usable_cores(node):
+        cores = usable_cores(node)
+        threads = settings.threads or cores
+        if count * threads > cores:
             crowded.add(node)
         busy_threads += threads if node in crowded else count * threads
+    # Under a CPU quota, even workers on different nodes may have to take turns.
+    all_take_turns = busy_threads > usable_cores() or None in crowded
 
     def turn_file(node: int | None) -> str | None:
-        # Under a CPU quota, even workers on different nodes may have to take turns.
-        if busy_threads > usable_cores() or None in crowded:
+        if all_take_turns:
             return str(folder / "turn")
         return str(folder / f"turn-{node}") if node in crowded else None
 

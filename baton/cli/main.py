@@ -8,8 +8,6 @@ import signal
 import sys
 from typing import NoReturn
 
-import uvloop
-
 from baton import __version__
 from baton.cli import bench
 from baton.cluster.parent import exit_with_parent, report
@@ -72,6 +70,8 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def run_service(role: str, settings: Settings) -> NoReturn:
+    import uvloop
+
     exit_with_parent()
     # Until the service listens for it, Ctrl-C must also interrupt the loading of a model.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

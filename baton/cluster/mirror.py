@@ -12,7 +12,6 @@ from baton.cluster import store
 
 # Members announce their arrival and their changes, so a survey is only for departures and gaps.
 SURVEY_SECONDS = 5.0
-RETRY_SECONDS = 0.5
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Mirror:
             except store.OUTAGE as error:
                 store.heed_cancellation()
                 self.outages.down(error)
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(store.RETRY_SECONDS)
 
     async def _follow(self) -> None:
         async with self._redis.pubsub(ignore_subscribe_messages=True) as updates:

@@ -36,7 +36,7 @@ class Registration:
                 except store.OUTAGE as error:
                     outages.down(error)
                     intact = False
-                    await asyncio.sleep(RENEW_SECONDS / 4)
+                    await asyncio.sleep(store.RETRY_SECONDS)
                     continue
                 finally:
                     store.heed_cancellation()

@@ -18,6 +18,7 @@ MEMBERS = "baton:1:members"  # a set of ids
 UPDATES = "baton:1:updates"  # a channel of Update
 
 EXPIRY_SECONDS = 15
+RETRY_SECONDS = 0.5
 OUTAGE = (RedisError, OSError)
 
 

@@ -80,16 +80,17 @@ def numa_nodes(cpus: set[int]) -> dict[int, set[int]]:
     return {node: nodes[node] for node in sorted(nodes) if nodes[node]} or {0: cpus}
 
 
-def cpus_of_node(node: int | None) -> set[int]:
+def cpus_of_node(node: int) -> set[int]:
     nodes = numa_nodes(allowed_cpus())
-    if node is not None and node not in nodes:
+    if node not in nodes:
         usable = ", ".join(map(str, nodes))
         raise StartupError(f"--numa-node {node}: this process may use only {usable}")
-    return allowed_cpus() if node is None else nodes[node]
+    return nodes[node]
 
 
 def usable_cores(node: int | None = None) -> int:
-    cores = count_cores(cpus_of_node(node)) or psutil.cpu_count(logical=False) or 1
+    cpus = allowed_cpus() if node is None else cpus_of_node(node)
+    cores = count_cores(cpus) or psutil.cpu_count(logical=False) or 1
     return max(1, min([cores, *cgroup_cores(ROOT)]))
 
 

@@ -104,18 +104,16 @@ class Engine:
         return True
 
     async def run(self) -> None:
-        scheduler, in_flight = self.scheduler, 0
+        scheduler = self.scheduler
         with contextlib.closing(StepThread(self._run_step, self.wake)) as device:
             async with asyncio.TaskGroup() as fills:
                 while True:
                     for result in device.results():
                         deliver(scheduler.commit(result))
-                        in_flight -= 1
                     for job in scheduler.admit():
                         self._start_fill(fills, job)
-                    while in_flight < STEPS_IN_FLIGHT and (plan := scheduler.plan()):
+                    while scheduler.in_flight < STEPS_IN_FLIGHT and (plan := scheduler.plan()):
                         device.launch(plan)
-                        in_flight += 1
                     self._turned.set()
                     self._turned.clear()
                     await self._woken.wait()

@@ -72,6 +72,11 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
+    @property
+    def in_flight(self) -> int:
+        """Steps that are planned and not yet committed."""
+        return len(self._flights)
+
     def add(self, job: Job) -> None:
         if not 0 < len(job.tokens) <= job.positions or job.max_length > self.limits.max_length:
             raise ValueError(

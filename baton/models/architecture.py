@@ -49,11 +49,14 @@ class Architecture:
         }
 
     @property
+    def layer_parameters(self) -> int:
+        return sum(outputs * inputs for outputs, inputs in self.layer_matrices().values())
+
+    @property
     def matrix_parameters(self) -> int:
         tables = self.vocab_size * (1 if self.tied_head else 2)
         tables += 0 if self.rope else self.max_positions
-        layer = sum(outputs * inputs for outputs, inputs in self.layer_matrices().values())
-        return tables * self.width + layer * self.layers
+        return tables * self.width + self.layer_parameters * self.layers
 
 
 @dataclass(frozen=True)

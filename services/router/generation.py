@@ -81,9 +81,8 @@ class Generation:
         )
 
     def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
-        if self._booked:
-            self._book(0)
-        chunk = Chunk(self.answer.index, "", tokens)
+        self._book(0)
+        chunk = Chunk(self.answer.index, token_ids=tokens)
         if note:
             self._read_note(note, chunk)
         if tokens or chunk.finish:
@@ -134,7 +133,7 @@ class Generation:
         trimmed = chunk.finish and chunk.finish.reason == "stop" and not self.sampling.no_stop_trim
         self._untexted.append(chunk)
         tokens = chunk.token_ids[:-1] if trimmed else chunk.token_ids
-        self.route.tokenizer.feed(self._key, tokens, chunk.finish is not None)
+        self.route.tokenizer.feed(self._key, tokens, last=chunk.finish is not None)
 
     def _settle(self, chunk: Chunk) -> None:
         if chunk.token_ids:

@@ -20,8 +20,7 @@ class OutputText:
         self._skipped = special if options.skip_special_tokens else set()
         self._stops, self._keep_stop = list(options.stop), options.keep_stop
         self._protected_tokens = options.min_tokens
-        # The bytes of a character that is not whole yet.
-        self._unfinished = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for token in options.context:
             self._decode(token)
         # Text that may yet become a stop string.
@@ -47,10 +46,7 @@ class OutputText:
         # A model's vocabulary may be padded past its tokenizer's.
         if token in self._skipped or token >= len(self._pieces):
             return ""
-        data = self._unfinished + self._pieces[token]
-        text, used = codecs.utf_8_decode(data, "replace")
-        self._unfinished = data[used:]
-        return text
+        return self._decoder.decode(self._pieces[token])
 
     def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
         """The end and start of the stop string that is completed first, after `searched`."""

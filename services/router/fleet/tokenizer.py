@@ -79,10 +79,9 @@ class TokenizerLink(Link):
         self._opens.append(options)
 
     def feed(self, key: int, tokens: list[int], last: bool) -> None:
-        if not self._feeds:
-            self._filled.set()
         self._feeds.append((key, len(tokens), last))
         self._ids += tokens
+        self._filled.set()
 
     def close_output(self, key: int) -> None:
         if self._readers.pop(key, None):
