@@ -139,6 +139,15 @@ def process_space() -> str:
         return ""
 
 
+def has_ended(pid: int) -> bool:
+    """Its parent may be slow to reap it. A process is a zombie before its last thread has gone."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 def has_nvidia_gpu() -> bool:
     return Path("/dev/nvidiactl").exists()
 

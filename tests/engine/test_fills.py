@@ -2,10 +2,13 @@
 
 import asyncio
 import functools
+import subprocess
 from dataclasses import replace
 
+import psutil
 import pytest
 
+from baton.config.host import process_space
 from baton.engine.request import Logprobs, Request, Reuse, Sampling, Source
 from tests.rig import models
 from tests.rig.engines import eventually, generate, run, series, settle, worker
@@ -214,3 +217,24 @@ async def test_pages_of_an_aborted_fill_wait_for_the_write_in_flight(tiny):
         await settle(prefill.engine)
         after = await generate(decode.engine, other)
         assert (after, after.reuse.device_tokens) == (before, 192)
+
+
+@pytest.mark.skipif(not process_space(), reason="workers cannot tell that they share pids here")
+@in_loop
+async def test_a_quarantine_ends_with_its_sender_even_if_nobody_reaps_it(tiny):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stand_in:
+            prefill.fills.identity.pid = stand_in.pid
+            gate, calls = hold_back_writes(prefill, after=0)
+            asking = asyncio.create_task(ask(decode, prefill))
+            await eventually(lambda: calls)
+            asking.cancel()
+            await eventually(lambda: decode.engine.scheduler.paging.quarantined == 2)
+            stand_in.kill()
+            await settle(decode.engine)
+            assert psutil.pid_exists(stand_in.pid)
+        gate.set()
+        await settle(prefill.engine)

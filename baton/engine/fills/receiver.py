@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 import grpc
-import psutil
 
 from baton.cache.radix import Page
 from baton.cluster.rpc import BROKEN, describe_failure, open_channel
+from baton.config.host import has_ended
 from baton.engine.fills.end import FillEnd, blocks_of
 from baton.engine.job import Job
 from baton.protos import prefill_pb2 as pb
@@ -113,11 +113,11 @@ class FillReceiver:
             return expect(await call.read(), reply)
 
     async def _quarantine(self, fill: Incoming) -> None:
-        """A timeout or a broken stream is not death: only an answer or a vanished pid will do."""
+        """A timeout or a broken stream is not death: only an answer or an ended process will do."""
         assert fill.sender
         space = self._end.identity.process_space
         neighbour = bool(space) and fill.sender.process_space == space
-        while not neighbour or psutil.pid_exists(fill.sender.pid):
+        while not (neighbour and has_ended(fill.sender.pid)):
             try:
                 await fill.stub.Fence(pb.FenceRequest(fill_id=fill.id), timeout=FENCE_SECONDS)
                 break
