@@ -82,8 +82,8 @@ class TokenizerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request_iterator, context):
-        """Running outputs to text. One stream carries all of a router's outputs, and their state ends
-        with it. Each batch gets one reply, with a delta for each feed, in order.
+        """Running outputs to text, for those with stop strings. One stream carries all of a router's, and
+        their state ends with it. Each batch gets one reply, with a delta for each feed, in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,8 +39,8 @@ class TokenizerStub:
     GetVocabulary: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.VocabularyRequest, _tokenizer_pb2.Vocabulary]
     """What the router needs to know once."""
     Decode: _grpc.StreamStreamMultiCallable[_tokenizer_pb2.DecodeBatch, _tokenizer_pb2.DeltaBatch]
-    """Running outputs to text. One stream carries all of a router's outputs, and their state ends
-    with it. Each batch gets one reply, with a delta for each feed, in order.
+    """Running outputs to text, for those with stop strings. One stream carries all of a router's, and
+    their state ends with it. Each batch gets one reply, with a delta for each feed, in order.
     """
 
 @_typing.type_check_only
@@ -54,8 +54,8 @@ class TokenizerAsyncStub(TokenizerStub):
     GetVocabulary: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.VocabularyRequest, _tokenizer_pb2.Vocabulary]  # type: ignore[assignment]
     """What the router needs to know once."""
     Decode: _aio.StreamStreamMultiCallable[_tokenizer_pb2.DecodeBatch, _tokenizer_pb2.DeltaBatch]  # type: ignore[assignment]
-    """Running outputs to text. One stream carries all of a router's outputs, and their state ends
-    with it. Each batch gets one reply, with a delta for each feed, in order.
+    """Running outputs to text, for those with stop strings. One stream carries all of a router's, and
+    their state ends with it. Each batch gets one reply, with a delta for each feed, in order.
     """
 
 class TokenizerServicer(metaclass=_abc_1.ABCMeta):
@@ -90,8 +90,8 @@ class TokenizerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_tokenizer_pb2.DecodeBatch],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_tokenizer_pb2.DeltaBatch], _abc.AsyncIterator[_tokenizer_pb2.DeltaBatch]]:
-        """Running outputs to text. One stream carries all of a router's outputs, and their state ends
-        with it. Each batch gets one reply, with a delta for each feed, in order.
+        """Running outputs to text, for those with stop strings. One stream carries all of a router's, and
+        their state ends with it. Each batch gets one reply, with a delta for each feed, in order.
         """
 
 def add_TokenizerServicer_to_server(servicer: TokenizerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

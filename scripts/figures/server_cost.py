@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 PORT = 30500
 GREEDY = {"temperature": 0}
+WATCHED = GREEDY | {"stop": "\0 never said"}
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 
 
@@ -75,10 +76,11 @@ async def measure(http: aiohttp.ClientSession, launcher: psutil.Process) -> None
     await asyncio.sleep(20)
     print(f"Idle: {(cpu_seconds(everyone) - before) / 20:.1%} of a core")
 
-    before = cpu_seconds(front)
-    await complete(http, 64, 256, GREEDY)
-    spent = (cpu_seconds(front) - before) / 64 / 256
-    print(f"Router and tokenizer at 64 streams: {spent * 1e6:.0f} microseconds a token")
+    for kind, fields in (("plain", GREEDY), ("with a stop string", WATCHED)):
+        before = cpu_seconds(front)
+        await complete(http, 64, 256, fields)
+        spent = (cpu_seconds(front) - before) / 64 / 256
+        print(f"Router and tokenizer at 64 streams, {kind}: {spent * 1e6:.0f} microseconds a token")
 
     pss = sum(process.memory_full_info().pss for process in everyone)
     weights, pages = await model_bytes(http)

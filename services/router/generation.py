@@ -1,4 +1,4 @@
-"""One answer on its way: tokens from a decode worker, through a tokenizer, to the client."""
+"""One answer on its way: tokens from a decode worker, and their text, to the client."""
 
 import math
 from collections import deque
@@ -12,9 +12,11 @@ from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.tokenizer import TokenizerLink
 from baton.services.router.request import Chunk, Finish, Position, Request, Reuse, Sampling
+from baton.text import TextStream
 
 # A character has at most four bytes, so at most three tokens of the prompt can be its start.
 CONTEXT_TOKENS = 3
+NO_TEXT = TextStream((), (), ())
 
 
 class Observer(Protocol):
@@ -54,22 +56,18 @@ class Generation:
         self._key = 0
         self._interval = (sampling.stream_interval or 1) if request.stream else math.inf
         self._booked = 0
-        # Steps whose text the tokenizer has not sent yet.
+        # Text is made here, unless a tokenizer must watch it. A round trip for each step would
+        # cost as much as all else that is done for a token.
+        self._text = NO_TEXT
+        self._watcher: TokenizerLink | None = None
+        # Steps whose text the watcher has not sent yet.
         self._untexted: deque[Chunk] = deque()
 
     def start(self, admitted: Admitted, submit: decode_pb2.Submit, route: Route) -> None:
         self.prompt_ids, self.route, self._key = admitted.prompt_ids, route, submit.attempt
         self._book(route.handoff_tokens)
         if route.tokenizer:
-            options = tokenizer_pb2.OpenOutput(
-                key=self._key,
-                context=self.prompt_ids[-CONTEXT_TOKENS:],
-                stop=self.sampling.stop_strings,
-                min_tokens=self.sampling.min_new_tokens,
-                keep_stop=self.sampling.no_stop_trim,
-                skip_special_tokens=self.sampling.skip_special_tokens,
-            )
-            route.tokenizer.open_output(options, self)
+            self._open_text(route.tokenizer)
         route.decode.submit(submit, self)
 
     def piece(self, token: int) -> bytes:
@@ -81,7 +79,8 @@ class Generation:
         )
 
     def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
-        self._book(0)
+        if self._booked:
+            self._book(0)
         chunk = Chunk(self.answer.index, token_ids=tokens)
         if note:
             self._read_note(note, chunk)
@@ -109,6 +108,23 @@ class Generation:
         if not self.answer.finish:
             self._settle(Chunk(self.answer.index, finish=Finish("abort", None, message, status)))
 
+    def _open_text(self, tokenizer: TokenizerLink) -> None:
+        sampling, context = self.sampling, self.prompt_ids[-CONTEXT_TOKENS:]
+        if not sampling.stop_strings:
+            skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
+            self._text = TextStream(tokenizer.pieces, skipped, context)
+            return
+        options = tokenizer_pb2.OpenOutput(
+            key=self._key,
+            context=context,
+            stop=sampling.stop_strings,
+            min_tokens=sampling.min_new_tokens,
+            keep_stop=sampling.no_stop_trim,
+            skip_special_tokens=sampling.skip_special_tokens,
+        )
+        self._watcher = tokenizer
+        tokenizer.open_output(options, self)
+
     def _read_note(self, note: decode_pb2.Note, chunk: Chunk) -> None:
         if logprobs := self.request.logprobs:
             first = (logprobs.prompt_start or 0) + 1 + len(self.prompt_scores)
@@ -127,13 +143,14 @@ class Generation:
                 chunk.finish = Finish("abort", message=note.finish.message, status=503)
 
     def _find_text(self, chunk: Chunk) -> None:
-        if not (self.route and self.route.tokenizer):
-            self._settle(chunk)
-            return
         trimmed = chunk.finish and chunk.finish.reason == "stop" and not self.sampling.no_stop_trim
-        self._untexted.append(chunk)
         tokens = chunk.token_ids[:-1] if trimmed else chunk.token_ids
-        self.route.tokenizer.feed(self._key, tokens, last=chunk.finish is not None)
+        if self._watcher:
+            self._untexted.append(chunk)
+            self._watcher.feed(self._key, tokens, last=chunk.finish is not None)
+        else:
+            chunk.text = self._text.feed(tokens)
+            self._settle(chunk)
 
     def _settle(self, chunk: Chunk) -> None:
         if chunk.token_ids:
@@ -154,8 +171,8 @@ class Generation:
         self._book(0)
         if self.route:
             self.route.decode.abort(self._key)
-            if self.route.tokenizer:
-                self.route.tokenizer.close_output(self._key)
+        if self._watcher:
+            self._watcher.close_output(self._key)
 
     def _book(self, tokens: int) -> None:
         if tokens != self._booked and self.route and self.route.prefill:

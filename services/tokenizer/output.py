@@ -1,10 +1,10 @@
 """Turns one running output into text that never has to be taken back."""
 
-import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.protos.tokenizer_pb2 import OpenOutput
+from baton.text import TextStream
 
 
 @dataclass(frozen=True)
@@ -16,24 +16,19 @@ class Stop:
 
 class OutputText:
     def __init__(self, options: OpenOutput, pieces: Sequence[bytes], special: set[int]) -> None:
-        self._pieces = pieces
-        self._skipped = special if options.skip_special_tokens else set()
+        skipped = special if options.skip_special_tokens else ()
+        self._stream = TextStream(pieces, skipped, options.context)
         self._stops, self._keep_stop = list(options.stop), options.keep_stop
         self._protected_tokens = options.min_tokens
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for token in options.context:
-            self._decode(token)
         # Text that may yet become a stop string.
         self._held = ""
 
     def feed(self, tokens: Sequence[int], last: bool) -> tuple[str, Stop | None]:
         """A character that is still unfinished after the last token is left out."""
-        if not self._stops:
-            return "".join(map(self._decode, tokens)), None
         text = self._held
         for count, token in enumerate(tokens, 1):
             searched = len(text)
-            text += self._decode(token)
+            text += self._stream.feed([token])
             self._protected_tokens -= 1
             if self._protected_tokens < 0 and (found := self._first_stop(text, searched)):
                 end, start = found
@@ -41,12 +36,6 @@ class OutputText:
         sure = len(text) if last else self._sure_length(text)
         self._held = text[sure:]
         return text[:sure], None
-
-    def _decode(self, token: int) -> str:
-        # A model's vocabulary may be padded past its tokenizer's.
-        if token in self._skipped or token >= len(self._pieces):
-            return ""
-        return self._decoder.decode(self._pieces[token])
 
     def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
         """The end and start of the stop string that is completed first, after `searched`."""

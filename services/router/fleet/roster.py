@@ -57,6 +57,8 @@ class Roster:
     def tokenizer(self) -> TokenizerLink:
         if not self.tokenizers:
             raise unavailable("no tokenizer is running")
+        # Most outputs never reach a tokenizer, so ties are common, and must not all go one way.
+        self.tokenizers.append(self.tokenizers.pop(0))
         return min(self.tokenizers, key=lambda link: link.running)
 
     def page_hashes(self, tokens: Sequence[int], salt: str) -> list[bytes]:

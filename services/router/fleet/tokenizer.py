@@ -33,6 +33,7 @@ class TokenizerLink(Link):
         super().__init__(*arguments)
         self._stub: Any = TokenizerStub(self.channel)
         self.vocabulary = pb.Vocabulary()
+        self.pieces: Sequence[bytes] = ()
         self.special_ids: set[int] = set()
         self._readers: dict[int, Reader] = {}
         self._calls = asyncio.Semaphore(OPEN_CALLS)
@@ -51,11 +52,10 @@ class TokenizerLink(Link):
 
     async def open(self) -> None:
         self.vocabulary = await self._stub.GetVocabulary(pb.VocabularyRequest())
-        self.special_ids = set(self.vocabulary.special_ids)
+        self.pieces, self.special_ids = self.vocabulary.pieces, set(self.vocabulary.special_ids)
 
     def piece(self, token: int) -> bytes:
-        pieces = self.vocabulary.pieces
-        return pieces[token] if token < len(pieces) else b""
+        return self.pieces[token] if token < len(self.pieces) else b""
 
     async def encode(self, prompt: str | Chat, most: int, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import os
+import signal
 import socket
 from types import SimpleNamespace
 from unittest import mock
@@ -73,7 +75,7 @@ def test_events_are_not_made_for_a_client_that_reads_none():
 def test_an_event_that_cannot_be_made_breaks_only_its_own_stream():
     async def main():
         async with streaming(lambda chunk: 1 / 0) as (call, reply):
-            call.deliver(Chunk(0))  # As the tokenizer's link does, amid all other requests.
+            call.deliver(Chunk(0))  # As a worker's link does, amid all other requests.
             with pytest.raises(ClientError):
                 await reply.read()
 
@@ -103,6 +105,21 @@ def test_templated_events_equal_those_that_are_built_whole(smol, path):
         return sorted(plain, key=lambda event: event["choices"][0]["index"])
 
     assert choices() == choices(continuous_usage_stats=True)
+
+
+@pytest.mark.parametrize("skip_special_tokens", [True, False])
+def test_the_router_alone_makes_the_text_that_a_tokenizer_would(whole, skip_special_tokens):
+    """Random bytes: most characters are split or broken, and some ids are special or padding."""
+    sampling = {"temperature": 9, "sampling_seed": 1, "max_new_tokens": 900, "ignore_eos": True}
+    sampling |= {"skip_special_tokens": skip_special_tokens}
+    watched = whole.generate([1, 2], sampling | {"stop": "never said"})
+    [tokenizer] = whole.workers("tokenizer")
+    os.kill(tokenizer["pid"], signal.SIGSTOP)
+    try:
+        assert whole.generate([1, 2], sampling)["text"] == watched["text"]
+    finally:
+        os.kill(tokenizer["pid"], signal.SIGCONT)
+    assert ("<eos>" in watched["text"]) != skip_special_tokens
 
 
 def test_a_client_that_lags_gets_every_event_in_order(scripted):
