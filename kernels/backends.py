@@ -1,12 +1,16 @@
-"""Chooses the back end that --kernel-backend asks for."""
+"""Makes the back end that the flags ask for."""
 
 import logging
 
 import torch
 
 from baton.config.errors import StartupError
+from baton.config.host import usable_cores
+from baton.config.settings import Settings
 from baton.kernels.cpu.library import load_library, runnable_variants
 from baton.kernels.cpu.ops import NativeOps
+from baton.kernels.device import HOST, QueuedDevice
+from baton.kernels.gpu import Gpu
 from baton.kernels.ops import Ops
 from baton.kernels.reference.ops import ReferenceOps
 
@@ -18,22 +22,36 @@ NOT_BUILT = (
 )
 
 
-def choose_ops(backend: str, variant: str, threads: int) -> Ops:
-    if backend == "triton":
-        raise StartupError(
-            "--kernel-backend triton: this version has no Triton kernels; use native or reference"
-        )
-    variants = runnable_variants()
-    if backend == "native" and not variants:
-        raise StartupError(f"--kernel-backend native: {NOT_BUILT}")
-    if backend == "auto" and not variants:
-        log.warning("running on the slow reference ops, because %s", NOT_BUILT)
-    if backend == "reference" or not variants:
-        torch.set_num_threads(threads)
-        return ReferenceOps()
-    if variant not in ("auto", *variants):
-        raise StartupError(f"--cpu-variant {variant}: this machine runs {', '.join(variants)}")
-    variant = variants[0] if variant == "auto" else variant
-    # Torch only moves indexes here, and its spinning threads would take cores from the kernels.
+def choose_ops(settings: Settings, dtype: torch.dtype) -> Ops:
+    """The settings have been through `choose_device`."""
+    backend, threads = settings.kernel_backend, settings.threads or usable_cores()
+    gpu = Gpu(settings.base_gpu_id) if settings.device == "cuda" else None
+    # Unless it runs the model, torch's spinning threads would only take cores from others.
     torch.set_num_threads(1)
-    return NativeOps(load_library(variant), variant, threads)
+    if backend == "triton":
+        return triton_ops(settings, gpu or QueuedDevice(), dtype)
+    if backend != "reference" and (variants := runnable_variants()):
+        variant = variants[0] if settings.cpu_variant == "auto" else settings.cpu_variant
+        if variant not in variants:
+            raise StartupError(f"--cpu-variant {variant}: this machine runs {', '.join(variants)}")
+        return NativeOps(load_library(variant), variant, threads)
+
+    if backend == "native":
+        raise StartupError(f"--kernel-backend native: {NOT_BUILT}")
+    if settings.enable_deterministic_inference:
+        raise StartupError("--enable-deterministic-inference: the reference ops are not exact")
+    if backend == "auto":
+        log.warning("running on the slow reference ops, because %s", NOT_BUILT)
+    torch.set_num_threads(threads)
+    return ReferenceOps(gpu or HOST)
+
+
+def triton_ops(settings: Settings, device: QueuedDevice, dtype: torch.dtype) -> Ops:
+    try:
+        from baton.kernels.triton.launch import chip_of
+        from baton.kernels.triton.ops import TritonOps
+    except ModuleNotFoundError as error:
+        raise StartupError(f"the Triton kernels need `pip install triton`: {error}") from None
+    graph_rows = 0 if settings.disable_cuda_graph else settings.cuda_graph_max_bs
+    exact = settings.enable_deterministic_inference
+    return TritonOps(device, chip_of(device.where), dtype, exact, graph_rows)

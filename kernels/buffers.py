@@ -1,21 +1,16 @@
 """The buffers that ops read and write. They are allocated once, so that a step can be replayed."""
 
-import math
-import mmap
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.config.host import prefer_huge_pages
+from baton.kernels.device import HOST, Device
 
-# Rows start on cache lines.
-ROW_ALIGNMENT = 16
-
-# Names the order of bytes that LayerCache describes.
-PAGE_LAYOUT = "cpu-1"
+# The orders of bytes that LayerCache describes.
+PageLayout = Literal["cpu-1", "rows-1"]
 
 # How one seat samples. The two lengths count from the start of the prompt.
 SEAT_SETTINGS = np.dtype(
@@ -35,25 +30,12 @@ SEAT_SETTINGS = np.dtype(
 )
 
 
-def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
-    """A page-aligned tensor that takes memory only where it is written."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    prefer_huge_pages(memory)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
-
-
 @dataclass(frozen=True)
 class Rows:
     """Activations, of which the first `count` rows belong to this step."""
 
-    data: Tensor  # [capacity, width], float32
+    data: Tensor  # [capacity, width]
     count: Tensor  # [1], int32
-
-    @classmethod
-    def allocate(cls, capacity: int, width: int, count: Tensor) -> Self:
-        # An odd number of lines, so that neighbouring rows fall into different cache sets.
-        padded = (-(-width // ROW_ALIGNMENT) | 1) * ROW_ALIGNMENT
-        return cls(zeros(capacity, padded, dtype=torch.float32)[:, :width], count)
 
     @property
     def live(self) -> Tensor:
@@ -61,6 +43,10 @@ class Rows:
 
     def columns(self, start: int, stop: int) -> "Rows":
         return Rows(self.data[:, start:stop], self.count)
+
+    def of(self, batch: "Batch") -> "Rows":
+        """The same memory, for a batch that is no larger."""
+        return Rows(self.data[: len(batch.seats)], batch.count)
 
 
 @dataclass(frozen=True)
@@ -74,12 +60,12 @@ class Batch:
     seats: Tensor  # [capacity], int32
     positions: Tensor  # [capacity], int32
 
-    @classmethod
-    def allocate(cls, capacity: int) -> Self:
-        return cls(*(zeros(size, dtype=torch.int32) for size in (1, capacity, capacity)))
+    def first(self, capacity: int) -> "Batch":
+        return Batch(self.count, self.seats[:capacity], self.positions[:capacity])
 
-    def rows(self, width: int) -> Rows:
-        return Rows.allocate(len(self.seats), width, self.count)
+    def rows(self, width: int, device: Device = HOST, dtype: torch.dtype = torch.float32) -> Rows:
+        data = device.zeros(len(self.seats), device.row_stride(width), dtype=dtype)
+        return Rows(data[:, :width], self.count)
 
 
 @dataclass(frozen=True)
@@ -91,21 +77,34 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How attention turns the products of queries and keys into weights, in this order."""
+
+    scale: float
+    soft_cap: float | None = None  # cap * tanh(score / cap)
+    slopes: Tensor | None = None  # [heads], float32: ALiBi takes this off for each token of age
+    window: int | None = None  # the keys that a token sees, its own among them
+    sinks: Tensor | None = None  # [heads], float32: the score of one more key, which has no value
+
+
+@dataclass(frozen=True)
 class LayerCache:
     """One layer's part of the pool.
 
-    Values are stored token by token. Keys are stored across the page, one 32-bit word of each token
-    after another, so that a vector load gets the same dimensions of neighbouring tokens.
+    Values are stored token by token, and in "rows-1" so are keys. In "cpu-1" keys are stored across
+    the page, one 32-bit word of each token after another, so that a vector load gets the same
+    dimensions of neighbouring tokens.
     """
 
     data: Tensor  # [blocks, kv heads, keys and values, page_size, head_dim]
     page_table: Tensor  # [seats, pages], int32
+    layout: PageLayout
 
     @property
     def keys(self) -> Tensor:
         """[blocks, page_size, kv heads, words, values in a word]"""
-        blocks, heads, _, page_size, _ = self.data.shape
-        per_word = 4 // self.data.itemsize
+        blocks, heads, _, page_size, dim = self.data.shape
+        per_word = 4 // self.data.itemsize if self.layout == "cpu-1" else dim
         return self.data[:, :, 0].view(blocks, heads, -1, page_size, per_word).movedim(3, 1)
 
     @property
@@ -124,14 +123,14 @@ class SamplingState:
     stops: Tensor  # [seats, vocabulary], bool; read only before min_length
 
     @classmethod
-    def allocate(cls, seats: int, positions: int, vocab_size: int) -> Self:
+    def allocate(cls, seats: int, positions: int, vocab_size: int, device: Device = HOST) -> Self:
         return cls(
-            zeros(seats, SEAT_SETTINGS.itemsize, dtype=torch.uint8),
-            zeros(seats, positions, dtype=torch.int32),
-            zeros(seats, vocab_size, dtype=torch.float32),
-            zeros(seats, vocab_size, dtype=torch.bool),
+            device.zeros(seats, SEAT_SETTINGS.itemsize, dtype=torch.uint8),
+            device.zeros(seats, positions, dtype=torch.int32),
+            device.zeros(seats, vocab_size, dtype=torch.float32),
+            device.zeros(seats, vocab_size, dtype=torch.bool),
         )
 
     @property
     def records(self) -> np.ndarray:
-        return self.settings.numpy().view(SEAT_SETTINGS)[:, 0]
+        return self.settings.cpu().numpy().view(SEAT_SETTINGS)[:, 0]

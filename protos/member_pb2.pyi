@@ -118,6 +118,8 @@ class WorkerInfo(_message.Message):
     NUMERICS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     CACHES_PREFIXES_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    CHUNKED_PREFILL_SIZE_FIELD_NUMBER: _builtins.int
     pool_tokens: _builtins.int
     pool_bytes: _builtins.int
     weight_bytes: _builtins.int
@@ -128,6 +130,10 @@ class WorkerInfo(_message.Message):
     """"nixl" or "grpc"."""
     caches_prefixes: _builtins.bool
     """False under --disable-radix-cache."""
+    device: _builtins.str
+    """"cpu", or such as "cuda:0 (NVIDIA H100)"."""
+    chunked_prefill_size: _builtins.int
+    """Tokens in a step; -1 if prompts are never split."""
     @_builtins.property
     def page_format(self) -> Global___PageFormat: ...
     @_builtins.property
@@ -144,10 +150,12 @@ class WorkerInfo(_message.Message):
         numerics: _builtins.str = ...,
         kv_transport: _builtins.str = ...,
         caches_prefixes: _builtins.bool = ...,
+        device: _builtins.str = ...,
+        chunked_prefill_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "page_format", b"page_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches_prefixes", b"caches_prefixes", "kv_transport", b"kv_transport", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches_prefixes", b"caches_prefixes", "chunked_prefill_size", b"chunked_prefill_size", "device", b"device", "kv_transport", b"kv_transport", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

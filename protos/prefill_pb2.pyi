@@ -87,12 +87,15 @@ class Peer(_message.Message):
     NIXL_FIELD_NUMBER: _builtins.int
     PROCESS_SPACE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where it serves Fill."""
     process_space: _builtins.str
     """Workers with the same nonempty process_space can see each other's pid."""
     pid: _builtins.int
+    gpu: _builtins.int
+    """The GPU that holds its pool, as that process numbers them. Absent for host memory."""
     @_builtins.property
     def page_format(self) -> _member_pb2.PageFormat: ...
     @_builtins.property
@@ -108,12 +111,15 @@ class Peer(_message.Message):
         nixl: Global___NixlPool | None = ...,
         process_space: _builtins.str = ...,
         pid: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "page_format", b"page_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu", "nixl", b"nixl", "page_format", b"page_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "nixl", b"nixl", "page_format", b"page_format", "pid", b"pid", "process_space", b"process_space"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "id", b"id", "nixl", b"nixl", "page_format", b"page_format", "pid", b"pid", "process_space", b"process_space"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from baton.config.host import available_memory, usable_cores
-from baton.kernels.buffers import zeros
+from baton.kernels.device import HOST
 
 BUFFER_BYTES = 2 << 30
 ROW_FLOATS = 1 << 14
@@ -47,7 +47,7 @@ def best_seconds(work: Callable[[], object], passes: int) -> float:
 def read_bandwidth(most_bytes: int = BUFFER_BYTES) -> float:
     rows = min(most_bytes, available_memory() // 4) // (4 * ROW_FLOATS)
     # Pages that were never written are all one page, which the cache would hold.
-    buffer = zeros(rows, ROW_FLOATS, dtype=torch.float32).fill_(1)
+    buffer = HOST.zeros(rows, ROW_FLOATS, dtype=torch.float32).fill_(1)
     vector = torch.ones(ROW_FLOATS)
     # A matrix-vector product walks several rows at once, which many processors prefetch better.
     readers: list[Callable[[], object]] = [

@@ -2,11 +2,26 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from hashlib import sha256
-
-from baton.protos.member_pb2 import PageFormat
+from typing import Self
 
 HASH_BYTES = 16
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    """As in protos/member.proto."""
+
+    weights: str
+    config: str
+    dtype: str
+    page_size: int
+    layout: str
+
+    @classmethod
+    def of(cls, message: object) -> Self:
+        return cls(*(getattr(message, field.name) for field in fields(cls)))
 
 
 def link(parent: bytes, tag: bytes, content: bytes) -> bytes:
@@ -19,8 +34,8 @@ class PageHasher:
         self.page_size = page_format.page_size
         self._page = struct.Struct(f"<{self.page_size}I")
         self._root = b""
-        for name, value in format_fields(page_format).items():
-            self._root = link(self._root, name.encode(), value.encode())
+        for name, value in asdict(page_format).items():
+            self._root = link(self._root, name.encode(), str(value).encode())
 
     def extend(self, hashes: list[bytes], tokens: Sequence[int], salt: str) -> list[bytes]:
         """Appends the hashes of the whole pages of `tokens` that `hashes` does not cover yet."""
@@ -32,15 +47,11 @@ class PageHasher:
         return hashes
 
 
-def format_fields(page_format: PageFormat) -> dict[str, str]:
-    return {f.name: str(getattr(page_format, f.name)) for f in PageFormat.DESCRIPTOR.fields}
-
-
-def mismatch(theirs: PageFormat, ours: PageFormat) -> str:
+def mismatch(theirs: object, ours: object) -> str:
     """Names each field that keeps two workers from sharing pages. Empty if they can."""
-    own = format_fields(ours)
+    own = asdict(PageFormat.of(ours))
     return "; ".join(
         f"{name} is {value}, not {own[name]}"
-        for name, value in format_fields(theirs).items()
+        for name, value in asdict(PageFormat.of(theirs)).items()
         if value != own[name]
     )

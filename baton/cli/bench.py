@@ -13,7 +13,7 @@ from baton.bench.shapes import PRESETS
 from baton.config.errors import StartupError
 from baton.config.flags import add_flags
 from baton.config.logs import configure_logs
-from baton.config.settings import EngineFlags, ModelFlags, Settings
+from baton.config.settings import EngineFlags, GpuFlags, ModelFlags, Settings
 
 RANDOM, PREFIX, SHAREGPT, MOONCAKE = "random", "generated-shared-prefix", "sharegpt", "mooncake"
 SLO_LATENCIES = ("ttft", "tpot", "e2e")
@@ -127,7 +127,7 @@ def add_commands(bench: argparse.ArgumentParser) -> None:
         parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
         add(parser, "--bandwidth-gbs", amount, None, "Take this read bandwidth as measured.")
         add(parser, "--matmul-gflops", amount, None, "Take this matmul rate as measured.")
-        add_flags(parser, (ModelFlags, EngineFlags))
+        add_flags(parser, (ModelFlags, EngineFlags, GpuFlags))
 
 
 def add(parser: Any, name: str, kind: Any, usual: Any, meaning: str, **how: Any) -> None:

@@ -6,16 +6,14 @@ import logging
 import os
 import signal
 import tempfile
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from baton.cli.children import Child, start_redis, start_service
 from baton.cli.progress import Board
+from baton.cli.topology import plan_services, settle
 from baton.config.errors import StartupError
-from baton.config.host import GB, available_memory, listen, usable_cores
-from baton.config.settings import Role, Settings
+from baton.config.host import listen
+from baton.config.settings import Settings
 from baton.models.source import fetch_model, fetch_tokenizer, read_config
 
 log = logging.getLogger(__name__)
@@ -35,6 +33,7 @@ def serve(settings: Settings) -> int:
     # What can fail is tried before a download, and in the order of its cost.
     with listen(settings.host, settings.port_for("router"), "--port"):
         listen(settings.host, settings.public_grpc_port, "--grpc-port").close()
+    settings = settle(settings)
     read_config(settings)
     if not settings.skip_tokenizer_init:
         fetch_tokenizer(settings)
@@ -44,70 +43,6 @@ def serve(settings: Settings) -> int:
         if len(os.fsencode(folder)) > LONGEST_FOLDER:
             raise StartupError(f"{folder} is too long a path for sockets: set a shorter TMPDIR")
         return asyncio.run(Launcher(settings, Path(folder)).run())
-
-
-def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
-    """Each worker's NUMA node, and a file to take turns by if its cores are too few for all."""
-    workers = settings.prefill_workers + settings.decode_workers
-    nodes: list[int | None] = list(settings.numa_node) or [None]
-    if len(nodes) not in (1, workers):
-        raise StartupError(f"--numa-node: name one node, or one for each of the {workers} workers")
-    nodes *= workers // len(nodes)
-    crowded, busy_threads = set(), 0
-    for node, count in Counter(nodes).items():
-        cores = usable_cores(node)
-        threads = settings.threads or cores
-        if count * threads > cores:
-            crowded.add(node)
-        busy_threads += threads if node in crowded else count * threads
-    # Under a CPU quota, even workers on different nodes may have to take turns.
-    all_take_turns = busy_threads > usable_cores() or None in crowded
-
-    def turn_file(node: int | None) -> str | None:
-        if all_take_turns:
-            return str(folder / "turn")
-        return str(folder / f"turn-{node}") if node in crowded else None
-
-    return [
-        {
-            "numa_node": () if node is None else (node,),
-            "turn_file": settings.turn_file or turn_file(node),
-        }
-        for node in nodes
-    ]
-
-
-def plan_services(
-    settings: Settings, folder: Path, private_redis: str | None
-) -> list[tuple[str, Role, Settings]]:
-    counts: dict[Role, int] = {
-        "tokenizer": 0 if settings.skip_tokenizer_init else 1,
-        "prefill": settings.prefill_workers,
-        "decode": settings.decode_workers,
-    }
-    # Measured once, so that all workers divide the same amount.
-    shared = replace(
-        settings,
-        redis_url=settings.redis_url or private_redis,
-        memory_gb=settings.memory_gb or available_memory() / GB,
-        local_workers=settings.prefill_workers + settings.decode_workers,
-    )
-    places = iter(place_workers(settings, folder))
-    inner = replace(shared, api_key=None, admin_api_key=None, port=0)
-    # They listen beyond this machine only to join a cluster that others are to reach.
-    exposed = bool(settings.advertise_host and settings.redis_url)
-    services: list[tuple[str, Role, Settings]] = []
-    for role, count in counts.items():
-        for index in range(count):
-            name = f"{role}-{index}" if count > 1 else role
-            own = inner if role == "tokenizer" else replace(inner, **next(places))
-            private = replace(own, host="127.0.0.1", socket=str(folder / name))
-            services.append((name, role, own if exposed else private))
-    urls = () if exposed else tuple(f"unix:{own.socket}" for _, _, own in services)
-    router = replace(
-        shared, worker_urls=settings.worker_urls + urls, wait_for_services=len(services)
-    )
-    return [("router", "router", router), *services]
 
 
 class Launcher:

@@ -19,6 +19,7 @@ from baton.config.settings import (
     ClusterFlags,
     EngineFlags,
     GatewayFlags,
+    GpuFlags,
     ModelFlags,
     Settings,
     TokenizerFlags,
@@ -26,7 +27,7 @@ from baton.config.settings import (
 
 log = logging.getLogger(__name__)
 
-WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags)
+WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags, GpuFlags)
 COMMANDS = {
     "serve": ("Start and supervise all four services.", GROUPS),
     "router": ("Run only the router.", (ClusterFlags, GatewayFlags)),

@@ -149,7 +149,12 @@ def has_ended(pid: int) -> bool:
 
 
 def has_nvidia_gpu() -> bool:
-    return Path("/dev/nvidiactl").exists()
+    """The second is how WSL shows one."""
+    return any((ROOT / path).exists() for path in ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so"))
+
+
+def rdma_devices() -> list[str]:
+    return sorted(device.name for device in ROOT.glob("sys/class/infiniband/*"))
 
 
 def is_loopback(host: str) -> bool:

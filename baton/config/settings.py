@@ -47,8 +47,8 @@ class ModelFlags:
     )
     dtype: Literal["auto", "bfloat16", "float32", "float", "float16", "half"] = flag(
         "auto",
-        "Of weights and KV. `auto` is bfloat16 for a 16-bit checkpoint, else float32. "
-        "A CPU refuses float16.",
+        "Of weights and KV. `auto` is the checkpoint's, or else bfloat16: "
+        "a CPU refuses float16, and a GPU float32.",
     )
     context_length: int | None = flag(None, "Overrides the model's own.", POSITIVE)
     json_model_override_args: dict[str, Any] | None = flag(None, "Merged over config.json.")
@@ -81,9 +81,12 @@ class TokenizerFlags:
 class EngineFlags:
     """Workers"""
 
-    device: Literal["auto", "cpu"] = flag("auto", "This version computes on the CPU only.")
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "`auto` is `cuda` where there is a GPU.")
     kernel_backend: Literal["auto", "native", "triton", "reference"] = flag(
-        "auto", "`auto` is `native` if it was built. `triton` is refused in this version."
+        "auto", "`auto` is `triton` on a GPU, and on a CPU `native` if it was built."
+    )
+    enable_deterministic_inference: bool = flag(
+        False, "On a GPU, make tokens independent of the batch, as they always are on a CPU."
     )
     cpu_variant: Literal["auto", "amx", "avx512bf16", "avx2", "neon", "portable"] = flag(
         "auto", "The native kernels' instruction set; `auto` is the best that runs."
@@ -98,24 +101,54 @@ class EngineFlags:
         None, "Workers with the same file take turns at computing. `baton serve` sets it."
     )
     page_size: int = flag(16, "Tokens in a KV page.", POSITIVE)
-    max_running_requests: int = flag(256, "For each worker; the rest wait.", POSITIVE)
+    max_running_requests: int | None = flag(
+        None,
+        "For each worker; the rest wait. By default 256, or 1024 on a GPU over 35 GB.",
+        POSITIVE,
+    )
     max_total_tokens: int | None = flag(None, "Cap on each worker's KV pool.", POSITIVE)
-    chunked_prefill_size: int = flag(
-        512,
-        "Tokens in one step; -1 never splits a prompt.",
+    chunked_prefill_size: int | None = flag(
+        None,
+        "Tokens in one step; -1 never splits a prompt. "
+        "By default 512 on a CPU, 2048 on a GPU, and 8192 on one over 35 GB.",
         Rule("above 0, or -1", lambda n: n > 0 or n == -1),
     )
     max_prefill_tokens: int = flag(16384, "Cap on a step, also when prompts are whole.", POSITIVE)
     disable_radix_cache: bool = flag(False, "Reuse no prefix.")
     memory_gb: float | None = flag(
-        None, "Memory to count on; by default what is available, within the cgroup.", POSITIVE
+        None, "Host memory to count on; by default what is available, within the cgroup.", POSITIVE
     )
-    local_workers: int = flag(1, "Workers that share that memory. `baton serve` sets it.", POSITIVE)
+    local_workers: int = flag(
+        1, "Workers that share that memory, or this worker's GPU. `baton serve` sets it.", POSITIVE
+    )
     kv_transport: Literal["auto", "nixl", "grpc"] = flag(
         "auto", "`auto` is NIXL where it is installed."
     )
+    disaggregation_ib_device: str | None = flag(
+        None,
+        "The RDMA devices for NIXL, such as `mlx5_0,mlx5_1`; by default UCX chooses.",
+        NOT_EMPTY,
+    )
     fill_timeout: float = flag(
         30.0, "Seconds without progress after which a worker computes the pages itself.", POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class GpuFlags:
+    """GPU workers"""
+
+    base_gpu_id: int = flag(0, "The first worker's GPU.", NOT_NEGATIVE)
+    gpu_id_step: int = flag(1, "From one worker's GPU to the next one's.", POSITIVE)
+    mem_fraction_static: float = flag(
+        0.9,
+        "The share of a GPU's free memory for weights and KV, as far as the steps leave room.",
+        Rule("above 0 and at most 1", lambda n: 0 < n <= 1),
+    )
+    cuda_graph_max_bs: int = flag(2048, "Steps of up to this many tokens replay a graph.", POSITIVE)
+    disable_cuda_graph: bool = flag(False, "Launch every step kernel by kernel.")
+    cpu_offload_gb: float = flag(
+        0.0, "GPU memory to free by keeping some layers in host memory.", NOT_NEGATIVE
     )
 
 
@@ -189,15 +222,29 @@ class ClusterFlags:
 class LauncherFlags:
     """Topology of `baton serve`"""
 
-    prefill_workers: int = flag(1, "With none, decode computes prompts itself.", NOT_NEGATIVE)
+    prefill_workers: int | None = flag(
+        None,
+        "With none, decode computes prompts itself. By default 1, or 0 if no GPU is left for it.",
+        NOT_NEGATIVE,
+    )
     decode_workers: int = flag(1, "Each has its own KV pool.", POSITIVE)
 
 
-GROUPS = (ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags)
+GROUPS = (
+    ModelFlags,
+    LauncherFlags,
+    ClusterFlags,
+    GatewayFlags,
+    TokenizerFlags,
+    EngineFlags,
+    GpuFlags,
+)
 
 
 @dataclass(frozen=True)
-class Settings(ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags):
+class Settings(
+    ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags, GpuFlags
+):
     def port_for(self, role: Role) -> int:
         return DEFAULT_PORTS[role] if self.port is None else self.port
 

@@ -1,37 +1,59 @@
-"""Builds an engine from the flags."""
+"""Builds an engine from the flags. Nothing that this imports needs gRPC, protobuf or Redis."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
+import torch
 
-from baton.cache.hashing import PageHasher
+from baton.cache.hashing import PageFormat, PageHasher
 from baton.cache.layout import PoolLayout
 from baton.cache.radix import RadixCache
+from baton.config.devices import choose_device
 from baton.config.errors import StartupError
-from baton.config.host import confine, cpus_of_node, usable_cores
+from baton.config.host import confine, cpus_of_node
 from baton.config.settings import Settings
 from baton.engine.loop import Engine
-from baton.engine.memory import pool_pages
+from baton.engine.memory import gpu_pool_pages, pool_pages
 from baton.engine.paging import Paging
 from baton.engine.plan import Limits
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
+from baton.engine.trial import compare_with_reference
 from baton.engine.turns import Turns
 from baton.kernels.backends import choose_ops
-from baton.kernels.buffers import PAGE_LAYOUT
-from baton.models.spec import ModelSpec, read_spec
+from baton.kernels.ops import Ops
+from baton.models.spec import ModelInfo, ModelSpec, read_spec
 from baton.models.weight_cache import WeightCache
-from baton.models.weights import load_weights
-from baton.protos.member_pb2 import PageFormat, WorkerInfo
+from baton.models.weights import Weights, load_weights
+from baton.transfer.arena import Arena, arena_for
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """Fields of WorkerInfo in protos/member.proto."""
+
+    page_format: PageFormat
+    model: ModelInfo
+    pool_tokens: int
+    pool_bytes: int
+    weight_bytes: int
+    max_running_requests: int
+    chunked_prefill_size: int
+    numerics: str
+    device: str
+    caches_prefixes: bool
 
 
 @dataclass(frozen=True)
 class Assembly:
     engine: Engine
-    arena: np.ndarray
-    info: WorkerInfo
+    arena: Arena
+    info: EngineInfo
     turns: Turns | None
 
 
@@ -49,44 +71,86 @@ def keep_to_node(settings: Settings) -> None:
         confine(cpus_of_node(settings.numa_node[0]))
 
 
-def assemble(settings: Settings, progress: Callable[[str], None] = lambda stage: None) -> Assembly:
-    keep_to_node(settings)
-    spec, weight_cache = read_spec(settings), WeightCache(settings)
-    layout = pool_layout(spec, settings.page_size)
-    shared = weight_cache.has_room(spec.weight_bytes)
-    pages = pool_pages(settings, layout, spec.weight_bytes, shared)
-    threads = settings.threads or usable_cores()
-    ops = choose_ops(settings.kernel_backend, settings.cpu_variant, threads)
-    weights = load_weights(spec, ops, weight_cache, progress)
-
+def limits_for(settings: Settings, spec: ModelSpec, pages: int) -> Limits:
     chunk, most = settings.chunked_prefill_size, settings.max_prefill_tokens
-    limits = Limits(
+    assert chunk and settings.max_running_requests, "choose_device sets them"
+    return Limits(
         seats=min(settings.max_running_requests, pages),
         step_tokens=min(chunk, most) if chunk > 0 else most,
         chunked=chunk > 0,
-        max_length=min(spec.info.context_length, pages * layout.page_size),
+        max_length=min(spec.info.context_length, pages * settings.page_size),
     )
-    page_format = PageFormat(
-        weights=weights.digest[:32],
-        config=spec.config_digest[:32],
-        dtype=str(spec.dtype).removeprefix("torch."),
-        page_size=layout.page_size,
-        layout=PAGE_LAYOUT,
-    )
-    info = WorkerInfo(
-        page_format=page_format,
+
+
+def assemble(settings: Settings, progress: Progress = lambda stage: None) -> Assembly:
+    keep_to_node(settings)
+    settings = choose_device(settings)
+    try:
+        return build(settings, read_spec(settings), progress)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"GPU {settings.base_gpu_id} ran out of memory for {settings.model_path}; use "
+            "--cpu-offload-gb, or lower --chunked-prefill-size, --max-running-requests, "
+            "--context-length or --mem-fraction-static"
+        ) from None
+
+
+def build(settings: Settings, spec: ModelSpec, progress: Progress) -> Assembly:
+    ops, layout = choose_ops(settings, spec.dtype), pool_layout(spec, settings.page_size)
+    weight_cache = WeightCache(settings)
+    load = partial(load_weights, spec, ops, weight_cache, settings.cpu_offload_gb, progress)
+    if ops.device.memory():
+        weights = load()
+        pages = profile(settings, spec, weights, ops, layout, progress)
+    else:  # A model that is too large is refused before it is read.
+        shared = bool(ops.weight_layout) and weight_cache.has_room(spec.weight_bytes)
+        pages, weights = pool_pages(settings, layout, spec.weight_bytes, shared), load()
+
+    limits = limits_for(settings, spec, pages)
+    progress("capturing steps")
+    runner = Runner(spec, weights, ops, layout, pages, limits)
+    if settings.kernel_backend == "triton":
+        progress("comparing with the reference ops")
+        compare_with_reference(runner, spec, weights, ops, layout, limits)
+
+    digests = weights.digest[:32], spec.config_digest[:32]
+    info = EngineInfo(
+        page_format=PageFormat(*digests, spec.dtype_name, layout.page_size, ops.page_layout),
         model=spec.info,
         pool_tokens=pages * layout.page_size,
         pool_bytes=pages * layout.page_bytes,
         weight_bytes=spec.weight_bytes,
         max_running_requests=limits.seats,
+        chunked_prefill_size=limits.step_tokens if limits.chunked else -1,
         numerics=ops.numerics,
+        device=ops.device.name,
         caches_prefixes=not settings.disable_radix_cache,
     )
     cache = RadixCache(pages, len(layout.groups))
-    paging = Paging(cache, PageHasher(page_format), info.caches_prefixes)
-    runner = Runner(spec, weights, ops, layout, pages, limits)
+    paging = Paging(cache, PageHasher(info.page_format), info.caches_prefixes)
     turns = Turns(settings.turn_file) if settings.turn_file else None
     run_step = turns.take()(runner.run) if turns else runner.run
     engine = Engine(Scheduler(paging, limits, time.monotonic), run_step, spec.info.vocab_size)
-    return Assembly(engine, runner.arena, info, turns)
+    return Assembly(engine, arena_for(runner.blocks, ops.device), info, turns)
+
+
+def profile(
+    settings: Settings,
+    spec: ModelSpec,
+    weights: Weights,
+    ops: Ops,
+    layout: PoolLayout,
+    progress: Progress,
+) -> int:
+    """Runs the largest step beside a pool of one page, and returns the pages that then fit."""
+    progress("compiling kernels and measuring a step")
+    ops.device.memory()  # What loading took for a while does not count.
+    limits = limits_for(
+        settings, spec, (settings.max_total_tokens or 2**40) // layout.page_size or 1
+    )
+    Runner(spec, weights, ops, layout, 1, limits, only_largest=True)
+    gc.collect()
+    memory = ops.device.memory()
+    assert memory
+    freed = weights.offload.freed_bytes if weights.offload else 0
+    return gpu_pool_pages(settings, layout, spec.weight_bytes - freed, memory)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
@@ -11,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from baton.engine.job import Job, Sink
-from baton.engine.plan import Plan, Result
+from baton.engine.plan import Outcome, Plan, Result
 from baton.engine.request import Request
 from baton.engine.scheduler import Deliveries, Scheduler
 
@@ -20,16 +21,22 @@ STEPS_IN_FLIGHT = 2
 
 
 class StepThread:
-    """Runs plans in order. An executor's futures would cost as much as planning a step."""
+    """Runs plans in order. An executor's futures would cost as much as planning a step.
 
-    def __init__(self, run_step: Callable[[Plan], Result], on_result: Callable[[], None]) -> None:
+    A second thread waits for a GPU's results, so that the first can launch the next step meanwhile.
+    """
+
+    def __init__(self, run_step: Callable[[Plan], Outcome], on_result: Callable[[], None]) -> None:
         self._plans: SimpleQueue[Plan | None] = SimpleQueue()
+        self._waits: SimpleQueue[Callable[[], Result] | None] = SimpleQueue()
         self._results: deque[Result | Exception] = deque()
         self.launch = self._plans.put
-        announce = partial(asyncio.get_running_loop().call_soon_threadsafe, on_result)
-        threading.Thread(
-            target=self._serve, args=[run_step, announce], name="step", daemon=True
-        ).start()
+        self._announce = partial(asyncio.get_running_loop().call_soon_threadsafe, on_result)
+        for name, work in (
+            ("step", partial(self._serve, self._plans, run_step)),
+            ("results", partial(self._serve, self._waits, operator.call)),
+        ):
+            threading.Thread(target=work, name=name, daemon=True).start()
 
     def results(self) -> Iterator[Result]:
         while self._results:
@@ -39,20 +46,24 @@ class StepThread:
 
     def close(self) -> None:
         self._plans.put(None)
+        self._waits.put(None)
 
-    def _serve(self, run_step: Callable[[Plan], Result], announce: Callable[[], object]) -> None:
-        while plan := self._plans.get():
+    def _serve(self, queue: SimpleQueue[Any], work: Callable[[Any], Outcome]) -> None:
+        while item := queue.get():
             try:
-                self._results.append(run_step(plan))
+                if callable(outcome := work(item)):
+                    self._waits.put(outcome)
+                    continue
+                self._results.append(outcome)
             except Exception as error:
                 self._results.append(error)
             with contextlib.suppress(RuntimeError):  # The event loop has closed.
-                announce()
+                self._announce()
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, run_step: Callable[[Plan], Result], vocab_size: int
+        self, scheduler: Scheduler, run_step: Callable[[Plan], Outcome], vocab_size: int
     ) -> None:
         self.scheduler = scheduler
         # Brings a job's pages from its source, and ends with `scheduler.end_fill`.

@@ -6,32 +6,59 @@ from baton.cache.layout import PoolLayout
 from baton.config.errors import StartupError
 from baton.config.host import GB, available_memory
 from baton.config.settings import Settings
+from baton.kernels.device import Memory
 
 log = logging.getLogger(__name__)
 
 # An interpreter with torch, and the step buffers.
 WORKER_BYTES = 0.4 * GB
+# What a profiling pass on a GPU does not see: graphs, logprobs, and the buffers of transfers.
+UNSEEN_BYTES = 1.5 * GB
 # A pool smaller than this would refuse ordinary requests.
 FEWEST_TOKENS = 256
 
 
 def pool_pages(settings: Settings, layout: PoolLayout, weight_bytes: int, shared: bool) -> int:
     """The workers on a machine split half of what their weights and processes leave."""
-    workers, page_size = settings.local_workers, layout.page_size
+    workers = settings.local_workers
     available = settings.memory_gb * GB if settings.memory_gb else available_memory()
     fixed = weight_bytes * (1 if shared else workers) + workers * WORKER_BYTES
-    pages = int((available - fixed) / 2 / workers / layout.page_bytes)
-
-    cap = settings.max_total_tokens
-    if cap is not None and cap < page_size:
-        raise StartupError(f"--max-total-tokens {cap} is less than one page of {page_size}")
-    fewest = -(-min(cap or FEWEST_TOKENS, FEWEST_TOKENS) // page_size)
-    if pages < fewest:
-        needed = fixed + 2 * workers * fewest * layout.page_bytes
+    needed = fixed + 2 * workers * fewest_pages(settings) * layout.page_bytes
+    if available < needed:
         raise StartupError(
             f"not enough memory: {settings.model_path} needs {needed / GB:.1f} GB here, of which "
             f"{weight_bytes / GB:.1f} GB are weights, and {available / GB:.1f} GB are available"
         )
+    return capped(settings, int((available - fixed) / 2 / workers / layout.page_bytes))
+
+
+def gpu_pool_pages(
+    settings: Settings, layout: PoolLayout, weight_bytes: int, memory: Memory
+) -> int:
+    """Weights and pool take the asked fraction of this worker's share, if the steps leave that."""
+    share = min(memory.available, memory.total / settings.local_workers)
+    static = settings.mem_fraction_static * share
+    steps = max(memory.peak - weight_bytes, 0) + UNSEEN_BYTES
+    pages = int((min(static, share - steps) - weight_bytes) / layout.page_bytes)
+    if pages < fewest_pages(settings):
+        raise StartupError(
+            f"not enough GPU memory: of this worker's {share / GB:.1f} GB, weights take "
+            f"{weight_bytes / GB:.1f} GB and steps {steps / GB:.1f} GB, and --mem-fraction-static "
+            f"{settings.mem_fraction_static:g} allows weights and KV {static / GB:.1f} GB; raise "
+            "it, lower --chunked-prefill-size or --max-running-requests, or use --cpu-offload-gb"
+        )
+    return capped(settings, pages)
+
+
+def fewest_pages(settings: Settings) -> int:
+    cap, page_size = settings.max_total_tokens, settings.page_size
+    if cap is not None and cap < page_size:
+        raise StartupError(f"--max-total-tokens {cap} is less than one page of {page_size}")
+    return -(-min(cap or FEWEST_TOKENS, FEWEST_TOKENS) // page_size)
+
+
+def capped(settings: Settings, pages: int) -> int:
+    cap, page_size = settings.max_total_tokens, settings.page_size
     if cap is not None and cap // page_size > pages:
         log.warning("--max-total-tokens %d: memory allows only %d", cap, pages * page_size)
     return pages if cap is None else min(pages, cap // page_size)

@@ -39,6 +39,7 @@ class WorkerMetrics(Collector):
         self.sent_bytes = counter("baton:kv_sent_bytes", "KV pushed to peers.", "transport")
         self.received_pages = counter("baton:kv_received_pages", "From peers.", "transport")
         self.serving = Gauge("baton:fills_being_served", "Open fills.", registry=registry)
+        self.slow_links = Gauge("baton:gpu_peers_on_tcp", "Found so far.", registry=registry)
         self._fallbacks = counter("baton:fill_fallbacks", "Fills left to compute here.", "reason")
         self._unopened = counter("sglang:num_bootstrap_failed_reqs", "Fills never accepted.")
         self._unfinished = counter("sglang:num_transfer_failed_reqs", "Fills that broke off.")

@@ -1,5 +1,6 @@
 """The seam between the scheduler and the runner: one step's plan, and its result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -52,3 +53,7 @@ class Result:
     tokens: np.ndarray  # Meaningless where none was drawn.
     scores: dict[int, Scores] = field(default_factory=dict)
     prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)
+
+
+# A result or, from a device that is still at work on it, a function that waits for it.
+Outcome = Result | Callable[[], Result]

@@ -1,13 +1,20 @@
-"""Carries out plans: fills the step buffers, replays the captured ops, and reads the results."""
+"""Carries out plans: fills the step buffers, replays the captured ops, and asks for the results.
+
+It never waits for the device. Tokens pass from one step to the next there, in the history.
+"""
+
+from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from baton.cache.layout import PoolLayout
-from baton.engine.plan import Limits, Plan, Result, Seating
+from baton.engine.plan import Limits, Outcome, Plan, Result, Seating
 from baton.engine.request import Logprobs, Scores
-from baton.kernels.buffers import Batch, LayerCache, SamplingState, zeros
+from baton.engine.steps import Captured, Inputs
+from baton.kernels.buffers import SEAT_SETTINGS, Batch, LayerCache, SamplingState
 from baton.kernels.ops import Ops
 from baton.models.decoder import Decoder
 from baton.models.spec import ModelSpec
@@ -26,66 +33,65 @@ class Runner:
         layout: PoolLayout,
         pages: int,
         limits: Limits,
+        only_largest: bool = False,
     ) -> None:
-        model, groups = spec.architecture, len(layout.groups)
-        pool = zeros(pages * groups, *layout.block_shape, dtype=spec.dtype)
-        self.arena = pool.flatten(1).view(torch.uint8).numpy()  # [blocks, bytes]
+        """`only_largest` captures one bucket, which takes as much memory as all of them."""
+        model, groups, device = spec.architecture, len(layout.groups), ops.device
+        pool = device.zeros(pages * groups, *layout.block_shape, dtype=spec.dtype)
+        self.blocks = pool.flatten(1).view(torch.uint8)
         seat_pages = -(-limits.max_length // layout.page_size)
-        tables = zeros(groups, limits.seats, seat_pages, dtype=torch.int32)
+        tables = device.zeros(groups, limits.seats, seat_pages, dtype=torch.int32)
         caches = {
-            layer: LayerCache(pool[:, :, place], table)
+            layer: LayerCache(pool[:, :, place], table, ops.page_layout)
             for group, table in zip(layout.groups, tables, strict=True)
             for place, layer in enumerate(group)
         }
         layer_caches = [caches[layer] for layer in range(model.layers)]
-        state = SamplingState.allocate(limits.seats, limits.max_length, model.vocab_size)
+        state = SamplingState.allocate(limits.seats, limits.max_length, model.vocab_size, device)
 
         # All rows; those whose logits are wanted; and those whose logits are being computed.
-        batch, wanted = Batch.allocate(limits.rows), Batch.allocate(limits.rows)
-        picks = Batch.allocate(max(limits.seats, SCORED_ROWS))
-        tokens, wanted_rows = torch.zeros(2, limits.rows, dtype=torch.int32)
-        pick_rows, drawn = torch.zeros(2, len(picks.seats), dtype=torch.int32)
-        picked, logits = picks.rows(model.width), picks.rows(model.vocab_size)
-        decoder = Decoder(model, weights, ops, batch, wanted, limits.max_length)
-        self._forward = ops.capture(lambda: decoder.forward(tokens, wanted_rows, layer_caches))
-        self._head = ops.capture(lambda: decoder.head(logits, picked, pick_rows))
-        self._sample = ops.capture(lambda: ops.sample(drawn, logits, picks, state))
-        self._log_softmax = ops.capture(lambda: ops.log_softmax(logits))
+        most_picks = min(max(limits.seats, SCORED_ROWS), limits.rows)
+        self._inputs = Inputs(device, limits.rows, limits.rows, most_picks)
+        self._all, self._wanted, self._picks = every, wanted, picks = self._inputs.feeds
+        tokens, drawn = (device.zeros(n, dtype=torch.int32) for n in (limits.rows, most_picks))
+        logits = picks.batch.rows(model.vocab_size, device)
+        decoder = Decoder(model, weights, ops, layer_caches, every.batch, limits.max_length)
 
-        self._state, self._logits = state, logits.data
-        self._batch, self._wanted, self._picks = map(BatchWriter, (batch, wanted, picks))
-        self._tables, self._history = tables.numpy(), state.history.numpy()
-        self._tokens, self._wanted_rows = tokens.numpy(), wanted_rows.numpy()
-        self._pick_rows, self._drawn = pick_rows.numpy(), drawn.numpy()
+        def forward(batch: Batch) -> None:
+            ops.recall(tokens, batch, state)
+            decoder.forward(batch, tokens)
+
+        capture = partial(Captured, ops, only_largest=only_largest)
+        self._forward = capture(every, forward)
+        self._finish = capture(wanted, lambda batch: decoder.finish(batch, wanted.rows))
+        self._head = capture(picks, lambda batch: decoder.head(logits, batch, picks.rows))
+        self._sample = capture(
+            picks, lambda batch: ops.sample(drawn, logits.of(batch), batch, state)
+        )
+        self._log_softmax = capture(picks, lambda batch: ops.log_softmax(logits.of(batch)))
+
+        self._device, self._state, self._tables = device, state, tables
+        self._logits, self._drawn = logits.data, drawn
         self._logprobs: dict[int, Logprobs] = {}
 
-    def run(self, plan: Plan) -> Result:
+    def run(self, plan: Plan) -> Outcome:
+        device = self._device
+        device.enter()
         for seating in plan.seatings:
             self._seat(seating)
         if plan.mappings:
             entries = np.array(plan.mappings).T
-            self._tables[:, entries[0], entries[1]] = entries[2:]
+            device.write(self._tables, np.s_[:, entries[0], entries[1]], entries[2:].astype("i4"))
 
-        # Each seat's rows end at `stops`, so a position plus its seat's offset is its row.
-        counts = plan.ends - plan.starts
-        stops = counts.cumsum()
-        offsets = stops - plan.ends
-        seats, positions = plan.seats.repeat(counts), np.arange(stops[-1]) - offsets.repeat(counts)
-        self._batch.fill(seats, positions)
-        self._tokens[: len(seats)] = self._history[seats, positions]
-
-        # A seat's wanted rows run to its end, from the first that is scored or drawn from.
-        is_wanted = np.zeros(len(seats), bool)
-        is_wanted[stops - 1] = plan.draws
-        for index, span in plan.scored.items():
-            is_wanted[span.start + offsets[index] : stops[index]] = True
-        (rows,) = is_wanted.nonzero()
-        self._wanted.fill(seats[rows], positions[rows])
-        self._wanted_rows[: len(rows)] = rows
+        offsets, (drawing,) = self._feed_rows(plan), plan.draws.nonzero()
+        seats, positions = plan.seats[drawing], plan.ends[drawing] - 1
+        self._picks.fill(seats, positions, positions + offsets[drawing])
+        self._inputs.send()
         self._forward()
-
-        offsets = rows.searchsorted(stops) - plan.ends  # Now among the wanted rows.
-        tokens, scores = self._draw(plan, offsets)
+        self._finish()
+        self._head()
+        self._sample()
+        drawn, scores = device.read(self._drawn), self._score_draws(seats, drawing)
         prompt_scores = {
             index: [
                 self._score_prompt(plan.seats[index], span[at : at + SCORED_ROWS], offsets[index])
@@ -93,74 +99,81 @@ class Runner:
             ]
             for index, span in plan.scored.items()
         }
-        return Result(tokens, scores, prompt_scores)
+        wait = device.mark()
+
+        def result() -> Result:
+            wait()
+            tokens = np.zeros(len(plan.seats), np.int32)
+            tokens[drawing] = drawn[: len(drawing)]
+            return Result(tokens, scores, prompt_scores)
+
+        return result if device.queued else result()
 
     def _seat(self, seating: Seating) -> None:
-        seat, request, state = seating.seat, seating.request, self._state
+        seat, request, state, write = seating.seat, seating.request, self._state, self._device.write
         sampling, prompt_length = request.sampling, len(request.prompt)
-        self._history[seat, : len(seating.tokens)] = seating.tokens
+        write(state.history, np.s_[seat, : len(seating.tokens)], np.array(seating.tokens, "i4"))
         settings = vars(sampling) | {
             "prompt_length": prompt_length,
             "min_length": prompt_length + sampling.min_new_tokens,
             "biased": bool(sampling.logit_bias),
         }
-        state.records[seat] = tuple(settings[name] for name in state.records.dtype.names or ())
+        record = tuple(settings[name] for name in SEAT_SETTINGS.names or ())
+        write(state.settings, (seat,), np.array([record], SEAT_SETTINGS).view(np.uint8))
         if bias := sampling.logit_bias:
-            state.bias[seat].zero_()[list(bias)] = torch.tensor(list(map(float, bias.values())))
+            values = torch.tensor(list(map(float, bias.values()))).numpy()
+            write(state.bias[seat].zero_(), (np.array(list(bias)),), values)
         if sampling.min_new_tokens:
-            state.stops[seat].zero_()[list(sampling.stop_token_ids)] = True
+            stops = np.array(list(sampling.stop_token_ids), np.int64)
+            write(state.stops[seat].zero_(), (stops,), np.ones(len(stops), bool))
         self._logprobs.pop(seat, None)
         if request.logprobs:
             self._logprobs[seat] = request.logprobs
 
-    def _draw(self, plan: Plan, offsets: np.ndarray) -> tuple[np.ndarray, dict[int, Scores]]:
-        tokens, (indexes,) = np.zeros(len(plan.seats), np.int32), plan.draws.nonzero()
-        if not len(indexes):
-            return tokens, {}
-        seats, positions = plan.seats[indexes], plan.ends[indexes] - 1
-        self._compute_logits(seats, positions, offsets[indexes])
-        self._sample()
-        drawn = tokens[indexes] = self._drawn[: len(indexes)]
-        # The next step, which may be planned already, finds its tokens here.
-        self._history[seats, positions + 1] = drawn
+    def _feed_rows(self, plan: Plan) -> np.ndarray:
+        """Returns what to add to a position of each of the plan's seats, to get its wanted row."""
+        # Each seat's rows end at `stops`.
+        counts = plan.ends - plan.starts
+        stops = counts.cumsum()
+        offsets = stops - plan.ends
+        seats, positions = plan.seats.repeat(counts), np.arange(stops[-1]) - offsets.repeat(counts)
+        self._all.fill(seats, positions)
 
-        seated = enumerate(seats.tolist()) if self._logprobs else ()
-        wanted = [(row, seat) for row, seat in seated if seat in self._logprobs]
-        if wanted:
+        # A seat's wanted rows run to its end, from the first that is scored or drawn from.
+        is_wanted = np.zeros(len(seats), bool)
+        is_wanted[stops - 1] = plan.draws
+        for index, span in plan.scored.items():
+            is_wanted[span.start + offsets[index] : stops[index]] = True
+        (rows,) = is_wanted.nonzero()
+        self._wanted.fill(seats[rows], positions[rows], rows)
+        return np.asarray(rows.searchsorted(stops) - plan.ends)
+
+    def _score_draws(self, seats: np.ndarray, indexes: np.ndarray) -> dict[int, Scores]:
+        alike: dict[Logprobs, list[int]] = defaultdict(list)
+        for row, seat in enumerate(seats.tolist()) if self._logprobs else ():
+            if options := self._logprobs.get(seat):
+                alike[Logprobs(options.top, options.token_ids)].append(row)
+        if alike:
             self._log_softmax()
-        scores = {
-            int(indexes[row]): read_scores(self._logits[[row]], drawn[[row]], self._logprobs[seat])
-            for row, seat in wanted
-        }
-        return tokens, scores
+        scores = {}
+        for options, rows in alike.items():
+            picked = self._device.upload(np.array(rows))
+            arrays = vars(self._read(self._logits[picked], self._drawn[picked], options)).values()
+            for at, row in enumerate(rows):
+                scores[int(indexes[row])] = Scores(*(array[at : at + 1] for array in arrays))
+        return scores
 
     def _score_prompt(self, seat: int, span: range, offset: np.ndarray) -> Scores:
         positions = np.array(span)
-        self._compute_logits(np.full(len(span), seat), positions, offset)
-        self._log_softmax()
-        following = self._history[seat, positions + 1]
-        return read_scores(self._logits[: len(span)], following, self._logprobs[seat])
-
-    def _compute_logits(
-        self, seats: np.ndarray, positions: np.ndarray, offsets: np.ndarray
-    ) -> None:
-        self._picks.fill(seats, positions)
-        self._pick_rows[: len(seats)] = positions + offsets
+        self._picks.fill(np.full(len(span), seat), positions, positions + offset)
+        self._inputs.send()
         self._head()
+        self._log_softmax()
+        following = self._state.history[seat, span.start + 1 : span.stop + 1]
+        return self._read(self._logits[: len(span)], following, self._logprobs[seat])
 
-
-class BatchWriter:
-    def __init__(self, batch: Batch) -> None:
-        self._count, self._seats, self._positions = (part.numpy() for part in vars(batch).values())
-
-    def fill(self, seats: np.ndarray, positions: np.ndarray) -> None:
-        self._count[0] = len(seats)
-        self._seats[: len(seats)] = seats
-        self._positions[: len(seats)] = positions
-
-
-def read_scores(logprobs: Tensor, chosen: np.ndarray, options: Logprobs) -> Scores:
-    top, top_ids = logprobs.topk(options.top, dim=1)
-    values = logprobs.numpy()
-    asked = values[:, list(options.token_ids)]
-    return Scores(values[np.arange(len(chosen)), chosen], top_ids.numpy(), top.numpy(), asked)
+    def _read(self, logprobs: Tensor, chosen: Tensor, options: Logprobs) -> Scores:
+        top, top_ids = logprobs.topk(options.top, dim=1)
+        asked = logprobs[:, self._device.upload(np.array(options.token_ids, np.int64))]
+        parts = logprobs.gather(1, chosen[:, None].long())[:, 0], top_ids, top, asked
+        return Scores(*map(self._device.read, parts))

@@ -1,7 +1,7 @@
 """An engine as a member of the cluster: it serves fills, asks for them, and reports its load."""
 
-import logging
 import os
+from dataclasses import asdict
 from itertools import chain
 
 import grpc
@@ -9,7 +9,7 @@ import grpc
 from baton.cluster.member import Member
 from baton.cluster.parent import report
 from baton.cluster.rpc import Context
-from baton.config.host import has_nvidia_gpu, is_loopback, process_space
+from baton.config.host import process_space
 from baton.config.settings import Role, Settings
 from baton.engine.assembly import assemble
 from baton.engine.fills.end import FillEnd
@@ -21,8 +21,6 @@ from baton.protos.prefill_pb2 import Peer
 from baton.protos.prefill_pb2_grpc import add_FillServicer_to_server
 from baton.transfer.transport import Transport
 
-log = logging.getLogger(__name__)
-
 # A router's aborts travel on another stream, and may arrive just after its flush.
 FLUSH_GRACE_SECONDS = 1.0
 
@@ -30,27 +28,27 @@ FLUSH_GRACE_SECONDS = 1.0
 class Worker(Member):
     def __init__(self, role: Role, settings: Settings) -> None:
         super().__init__(role, settings)
-        if settings.device == "auto" and has_nvidia_gpu():
-            log.warning("this machine has a GPU, but this version of Baton computes on the CPU")
         built = assemble(settings, lambda stage: report("progress", stage))
         self.engine = built.engine
         self._series = WorkerMetrics(self.metrics, self.engine.scheduler, built.turns)
 
         name = self.description.id
-        transport = Transport(settings.kv_transport, name, built.arena, is_loopback(settings.host))
+        info = pb.WorkerInfo(**asdict(built.info))
+        transport = Transport(settings, name, built.arena)
         identity = Peer(
             id=name,
             address=self.address,
-            page_format=built.info.page_format,
+            page_format=info.page_format,
             nixl=transport.nixl.pool if transport.nixl else None,
             process_space=process_space(),
             pid=os.getpid(),
+            gpu=built.arena.gpu,
         )
         self.fills = FillEnd(self.engine, transport, identity, self._series, settings.fill_timeout)
         self.engine.fetch = FillReceiver(self.fills).fetch
         self.server.add("Fill", add_FillServicer_to_server, FillSender(self.fills))
 
-        self.description.worker.CopyFrom(built.info)
+        self.description.worker.CopyFrom(info)
         self.description.worker.kv_transport = transport.way_to(identity)
         if self.registration:
             cache = self.engine.scheduler.paging.cache

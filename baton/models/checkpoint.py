@@ -68,11 +68,15 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 class DummyCheckpoint:
-    """Random weights that are the same in every worker."""
+    """Random weights that are the same in every worker with one kind of device."""
 
-    digest = "dummy"
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+        self.digest = f"dummy-{where.type}"
 
     def read(self, part: str, layer: int | None, kind: str, shape: tuple[int, ...]) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{part}.{layer}.{kind}".encode()))
+        seed = zlib.crc32(f"{part}.{layer}.{kind}".encode())
+        generator = torch.Generator(self._where).manual_seed(seed)
         centre = 1.0 if part.endswith("norm") and kind == "weight" else 0.0
-        return torch.empty(shape).uniform_(centre - 0.03, centre + 0.03, generator=generator)
+        values = torch.empty(shape, device=self._where)
+        return values.uniform_(centre - 0.03, centre + 0.03, generator=generator)

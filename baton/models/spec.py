@@ -18,11 +18,24 @@ from baton.models.architecture import Architecture, Family, require
 from baton.models.rope import longest_context
 from baton.models.source import fetch_model, model_name, read_config, read_json
 from baton.models.weight_cache import WeightCache
-from baton.protos.member_pb2 import ModelInfo
 
 log = logging.getLogger(__name__)
 
 SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """As in protos/member.proto."""
+
+    model_path: str
+    model_type: str
+    architectures: list[str]
+    load_format: str
+    vocab_size: int
+    context_length: int
+    eos_token_ids: list[int]
+    sampling_defaults: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,10 @@ class ModelSpec:
         return sha256(json.dumps(asdict(self.architecture), sort_keys=True).encode()).hexdigest()
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def weight_bytes(self) -> int:
         return self.architecture.matrix_parameters * self.dtype.itemsize
 
@@ -49,7 +66,8 @@ def read_spec(settings: Settings) -> ModelSpec:
     sizes = architecture.width, architecture.mlp_width, architecture.head_dim
     require(all(size % 2 == 0 for size in sizes), "a layer of odd width")
     require(architecture.heads % architecture.kv_heads == 0, "unequal groups of heads")
-    dtype = choose_dtype(settings.dtype, config.dtype)
+    as_on_gpu = settings.device == "cuda" or settings.kernel_backend == "triton"
+    dtype = (choose_gpu_dtype if as_on_gpu else choose_dtype)(settings.dtype, config.dtype)
 
     folder = fetch_model(settings)
     path = folder / "generation_config.json"
@@ -57,7 +75,7 @@ def read_spec(settings: Settings) -> ModelSpec:
     info = ModelInfo(
         model_path=model_name(settings),
         model_type=family.model_type,
-        architectures=raw.get("architectures"),
+        architectures=raw.get("architectures") or [],
         load_format=settings.load_format,
         vocab_size=architecture.vocab_size,
         context_length=choose_context(settings.context_length, architecture),
@@ -99,6 +117,15 @@ def choose_dtype(asked: str, stored: str | None) -> torch.dtype:
     if stored == "float16":
         log.info("float16 weights are rounded to bfloat16; --dtype float32 keeps all their bits")
     return torch.bfloat16 if stored in ("float16", "bfloat16") else torch.float32
+
+
+def choose_gpu_dtype(asked: str, stored: str | None) -> torch.dtype:
+    if asked in ("float32", "float"):
+        raise StartupError(f"--dtype {asked}: the GPU kernels take bfloat16 or float16")
+    if asked == "auto" and stored not in ("float16", "bfloat16"):
+        log.info("float32 weights are rounded to bfloat16")
+    chosen = stored if asked == "auto" else asked
+    return torch.float16 if chosen in ("float16", "half") else torch.bfloat16
 
 
 def choose_context(asked: int | None, architecture: Architecture) -> int:

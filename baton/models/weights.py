@@ -1,14 +1,18 @@
 """Reads a checkpoint into the form that the decoder and its back end take."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 
+import torch
 from torch import Tensor
 
 from baton.kernels.buffers import Norm
+from baton.kernels.device import QueuedDevice
 from baton.kernels.ops import Ops
 from baton.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
+from baton.models.offload import Offload
 from baton.models.spec import ModelSpec
 from baton.models.weight_cache import Keep, WeightCache
 
@@ -39,29 +43,41 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm
     head: Tensor
+    offload: Offload | None
 
 
 def load_weights(
-    spec: ModelSpec, ops: Ops, cache: WeightCache, progress: Callable[[str], None]
+    spec: ModelSpec,
+    ops: Ops,
+    cache: WeightCache,
+    offload_gb: float,
+    progress: Callable[[str], None],
 ) -> Weights:
     progress("reading the checkpoint")
-    checkpoint: Checkpoint = DummyCheckpoint()
+    checkpoint: Checkpoint = DummyCheckpoint(ops.device.where)
     if spec.info.load_format != "dummy":
         checkpoint = SafetensorsCheckpoint(spec.folder, spec.family, cache)
+    offload = None
+    if offload_gb and isinstance(ops.device, QueuedDevice):
+        offload = Offload(spec.architecture, spec.dtype, offload_gb, ops.device)
+
+    def read(keep: Keep) -> Weights:
+        return Reader(spec, checkpoint, ops, keep, offload).weights(progress)
+
+    if ops.weight_layout is None:
+        return read(operator.call)
     content = sha256(f"{checkpoint.digest} {spec.config_digest} {spec.dtype}".encode())
-    return cache.load(
-        f"{content.hexdigest()[:32]}-{ops.weight_layout}",
-        spec.weight_bytes,
-        lambda keep: Reader(spec, checkpoint, ops, keep).weights(progress),
-    )
+    return cache.load(f"{content.hexdigest()[:32]}-{ops.weight_layout}", spec.weight_bytes, read)
 
 
 class Reader:
     """The order in which it asks for matrices is part of the weight cache's format."""
 
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, keep: Keep) -> None:
+    def __init__(
+        self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, keep: Keep, offload: Offload | None
+    ) -> None:
         self._model, self._dtype = spec.architecture, spec.dtype
-        self._checkpoint, self._ops, self._keep = checkpoint, ops, keep
+        self._checkpoint, self._ops, self._keep, self._offload = checkpoint, ops, keep, offload
 
     def weights(self, progress: Callable[[str], None]) -> Weights:
         model = self._model
@@ -78,6 +94,7 @@ class Reader:
             layers=layers,
             final_norm=self._norm("final_norm", None, model.width),
             head=embedding if model.tied_head else self._matrix("head", None, vocabulary),
+            offload=self._offload,
         )
 
     def _layer(self, index: int) -> Layer:
@@ -104,7 +121,11 @@ class Reader:
             matrix = self._checkpoint.read(part, layer, "weight", shape)
             return self._ops.pack(matrix.to(self._dtype))
 
-        return self._keep(pack)
+        if self._offload:
+            return self._offload.place(layer, part, pack())
+        return self._keep(pack).to(self._ops.device.where)
 
     def _vector(self, part: str, layer: int | None, kind: str, size: int) -> Tensor:
-        return self._checkpoint.read(part, layer, kind, (size,)).float()
+        return self._checkpoint.read(part, layer, kind, (size,)).to(
+            self._ops.device.where, torch.float32
+        )

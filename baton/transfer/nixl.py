@@ -1,14 +1,18 @@
 """Pushes blocks into a peer's pool with NIXL WRITEs, over whatever UCX finds fastest."""
 
 import asyncio
+import importlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
+import torch
 
+from baton.config.errors import StartupError
+from baton.config.host import rdma_devices
 from baton.protos.prefill_pb2 import NixlPool, Peer
+from baton.transfer.arena import Arena
 
 
 class NixlError(Exception):
@@ -16,24 +20,23 @@ class NixlError(Exception):
 
 
 class NixlAgent:
-    def __init__(self, name: str, arena: np.ndarray, loopback: bool) -> None:
-        """`arena` is [blocks, bytes]. Registering it does not touch it."""
-        if loopback:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    def __init__(self, name: str, arena: Arena) -> None:
+        """Registering the arena does not touch it."""
+        region = arena.address, arena.count * arena.block_bytes, arena.gpu or 0, ""
         try:
-            self._agent = start_agent(name)
-            self._agent.register_memory([(arena.ctypes.data, arena.nbytes, 0, "")], "DRAM")
+            self._agent = start_agent(name, package_for(arena.gpu))
+            self._agent.register_memory([region], memory_kind(arena.gpu))
         except Exception as error:  # NIXL's exceptions share no base class.
             raise NixlError(f"{type(error).__name__}: {error}") from error
         self.pool = NixlPool(
             agent_metadata=self._agent.get_agent_metadata(),
-            base_address=arena.ctypes.data,
-            blocks=len(arena),
+            base_address=arena.address,
+            blocks=arena.count,
         )
-        self._block_bytes = arena.shape[1]
+        self._block_bytes, self._gpu = arena.block_bytes, arena.gpu
         self._peer_at: dict[str, str] = {}
         # Between processes on one host, posting a transfer makes the whole copy.
-        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._thread = ThreadPoolExecutor(1, "nixl", arena.device.enter)
 
     async def write(self, peer: Peer, blocks: Sequence[int], targets: Sequence[int]) -> None:
         """Returns or raises only once nothing more can land, so it must not be cancelled."""
@@ -57,20 +60,47 @@ class NixlAgent:
                 self._agent.remove_remote_agent(replaced)
             self._agent.add_remote_agent(peer.nixl.agent_metadata)
             self._peer_at[peer.address] = peer.id
-        local, remote = self._descriptors(self.pool, blocks), self._descriptors(peer.nixl, targets)
+        local = self._descriptors(self.pool, self._gpu, blocks)
+        remote = self._descriptors(peer.nixl, peer.gpu if peer.HasField("gpu") else None, targets)
         handle = self._agent.initialize_xfer("WRITE", local, remote, peer.id)
         return handle, self._agent.transfer(handle)
 
-    def _descriptors(self, pool: NixlPool, blocks: Sequence[int]) -> Any:
-        rows = [(pool.base_address + n * self._block_bytes, self._block_bytes, 0) for n in blocks]
-        return self._agent.get_xfer_descs(rows, "DRAM")
+    def _descriptors(self, pool: NixlPool, gpu: int | None, blocks: Sequence[int]) -> Any:
+        size = self._block_bytes
+        rows = [(pool.base_address + n * size, size, gpu or 0) for n in blocks]
+        return self._agent.get_xfer_descs(rows, memory_kind(gpu))
 
 
-def start_agent(name: str) -> Any:
-    from nixl_cu12 import _bindings as bindings
-    from nixl_cu12._api import nixl_agent, nixl_agent_config
+def memory_kind(gpu: int | None) -> str:
+    return "DRAM" if gpu is None else "VRAM"
 
-    agent = nixl_agent(name, nixl_agent_config(backends=[]))
+
+def package_for(gpu: int | None) -> str:
+    """GPU memory needs the build for torch's CUDA."""
+    return "nixl_cu" + ("12" if gpu is None else str(torch.version.cuda).partition(".")[0])
+
+
+def choose_network(ib_devices: str | None, loopback: bool) -> None:
+    """UCX reads this when an agent starts. It names a device with its port."""
+    if ib_devices:
+        names = ib_devices.replace(",", " ").split()
+        present = rdma_devices()
+        if missing := [name for name in names if name.partition(":")[0] not in present]:
+            raise StartupError(
+                f"--disaggregation-ib-device {missing[0]}: "
+                f"the RDMA devices here are {', '.join(present) or 'none'}"
+            )
+        os.environ["UCX_NET_DEVICES"] = ",".join(n if ":" in n else f"{n}:1" for n in names)
+    elif loopback:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+
+def start_agent(name: str, package: str) -> Any:
+    try:
+        api, bindings = (importlib.import_module(f"{package}.{m}") for m in ("_api", "_bindings"))
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{error}; pip install {package.replace('_', '-')}") from None
+    agent = api.nixl_agent(name, api.nixl_agent_config(backends=[]))
     # The wrapper's own progress thread never sleeps, and it offers no setting for that.
     config = bindings.nixlAgentConfig()
     config.useProgThread = True

@@ -3,25 +3,28 @@
 import logging
 from collections.abc import Sequence
 
-import numpy as np
-
 from baton.config.errors import StartupError
+from baton.config.host import is_loopback
+from baton.config.settings import Settings
 from baton.protos.prefill_pb2 import Peer
-from baton.transfer.nixl import NixlAgent, NixlError
+from baton.transfer.arena import Arena
+from baton.transfer.links import SlowLinks
+from baton.transfer.nixl import NixlAgent, NixlError, choose_network
 
 log = logging.getLogger(__name__)
 
 
 class Transport:
-    def __init__(self, choice: str, name: str, arena: np.ndarray, loopback: bool) -> None:
-        """`arena` is the pool as [blocks, bytes]."""
-        self.block_bytes = arena.shape[1]
+    def __init__(self, settings: Settings, name: str, arena: Arena) -> None:
+        choice = settings.kv_transport
+        self.block_bytes, self.slow_links = arena.block_bytes, SlowLinks()
         self._arena = arena
         self.nixl: NixlAgent | None = None
         if choice == "grpc":
             return
+        choose_network(settings.disaggregation_ib_device, is_loopback(settings.host))
         try:
-            self.nixl = NixlAgent(name, arena, loopback)
+            self.nixl = NixlAgent(name, arena)
         except NixlError as error:
             if choice == "nixl":
                 raise StartupError(f"--kv-transport nixl: NIXL does not start: {error}") from None
@@ -31,9 +34,12 @@ class Transport:
         return "nixl" if self.nixl and peer.HasField("nixl") else "grpc"
 
     async def push(self, peer: Peer, blocks: Sequence[int], targets: Sequence[int]) -> bytes:
-        """Returns the payload that the peer must pass to `land`."""
+        """Returns the payload that the peer must pass to `land`.
+
+        The blocks' steps have been committed, so the kernels that wrote them have ended.
+        """
         if self.nixl is None or self.way_to(peer) == "grpc":
-            return self._arena[blocks].tobytes()
+            return self._arena.read(blocks)
         if len(targets) != len(blocks) or max(targets) >= peer.nixl.blocks:
             raise NixlError("the targets do not fit the offer and the receiver's pool")
         await self.nixl.write(peer, blocks, targets)
@@ -41,5 +47,4 @@ class Transport:
 
     def land(self, peer: Peer, targets: Sequence[int], payload: bytes) -> None:
         if self.way_to(peer) == "grpc":
-            shape = len(targets), self.block_bytes
-            self._arena[targets] = np.frombuffer(payload, np.uint8).reshape(shape)
+            self._arena.write(targets, payload)

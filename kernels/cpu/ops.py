@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable
 from typing import get_args
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.config.host import allowed_cpus, confine, spread_over_nodes
-from baton.kernels.buffers import Batch, LayerCache, Norm, Rows, SamplingState
+from baton.kernels.buffers import Batch, LayerCache, Norm, PageLayout, Rows, SamplingState, Scoring
 from baton.kernels.cpu import abi
+from baton.kernels.device import HOST, Action
 from baton.kernels.ops import Activation
 
 # Raised whenever a kernel's rounding changes.
@@ -32,7 +34,9 @@ class Handle:
 
 
 class NativeOps:
-    weight_layout = "panels-2"
+    weight_layout: str | None = "panels-2"
+    page_layout: PageLayout = "cpu-1"
+    device, dtype = HOST, torch.float32
 
     def __init__(self, library: ctypes.CDLL, variant: str, threads: int) -> None:
         self.numerics = f"native-{KERNEL_VERSION}-{variant}"
@@ -55,7 +59,10 @@ class NativeOps:
         words: Tensor = padded.unflatten(1, (-1, per_word)).unflatten(0, (-1, PANEL))
         return words.transpose(1, 2).contiguous()
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def buckets(self, capacity: int) -> list[int]:
+        return [capacity]
+
+    def capture(self, step: Callable[[], None], rows: int = 0) -> Action:
         program = self._recording = Handle(self._library, "program")
         try:
             step()
@@ -69,6 +76,9 @@ class NativeOps:
             self._library.baton_replay(self._pool.pointer, program.pointer)
 
         return replay
+
+    def call(self, action: Action) -> None:
+        raise NotImplementedError("a native step cannot call Python")
 
     def _add(self, op: str, *arguments: abi.Argument) -> None:
         assert self._recording, "ops are called inside capture()"
@@ -94,10 +104,15 @@ class NativeOps:
         self._add("write_kv", abi.rows(qkv), abi.layer_cache(cache), abi.batch(batch), rope)
 
     def attend(
-        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scale: float
+        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scoring: Scoring
     ) -> None:
+        if any(value is not None for name, value in vars(scoring).items() if name != "scale"):
+            raise NotImplementedError("native attention has no window, soft cap, sinks or ALiBi")
         buffers = abi.rows(out), abi.rows(queries), abi.layer_cache(cache), abi.batch(batch)
-        self._add("attend", *buffers, float(scale))
+        self._add("attend", *buffers, float(scoring.scale))
+
+    def recall(self, out: Tensor, batch: Batch, state: SamplingState) -> None:
+        self._add("recall", out, batch.count, abi.batch(batch), abi.sampling(state))
 
     def sample(self, out: Tensor, logits: Rows, batch: Batch, state: SamplingState) -> None:
         self._add("sample", out, abi.rows(logits), abi.batch(batch), abi.sampling(state))

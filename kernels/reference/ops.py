@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.buffers import Batch, LayerCache, Norm, Rows, SamplingState
+from baton.kernels.buffers import Batch, LayerCache, Norm, PageLayout, Rows, SamplingState, Scoring
+from baton.kernels.device import HOST, Action, Device
 from baton.kernels.ops import Activation
 from baton.kernels.reference.sampling import sample_row
 
@@ -20,13 +21,25 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 class ReferenceOps:
     numerics = "reference"
-    weight_layout = "plain-1"
+    dtype = torch.float32
+
+    def __init__(self, device: Device = HOST) -> None:
+        """It shares pages with the device's own kernels."""
+        self.device = device
+        self.page_layout: PageLayout = "rows-1" if device.queued else "cpu-1"
+        self.weight_layout = None if device.queued else "plain-1"
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.contiguous()
 
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+    def buckets(self, capacity: int) -> list[int]:
+        return [capacity]
+
+    def capture(self, step: Callable[[], None], rows: int = 0) -> Action:
         return step
+
+    def call(self, action: Action) -> None:
+        action()
 
     def embed(self, out: Rows, table: Tensor, ids: Tensor, add: bool = False) -> None:
         rows = table[ids[: int(out.count)]]
@@ -40,7 +53,7 @@ class ReferenceOps:
         if addend is not None:
             x.live.add_(addend.live)
         size = norm.weight.shape
-        runs = x.live.unflatten(1, (-1, *size))
+        runs = x.live.float().unflatten(1, (-1, *size))
         if norm.centered:
             runs = functional.layer_norm(runs, size, norm.weight, norm.bias, norm.eps)
         else:
@@ -48,7 +61,7 @@ class ReferenceOps:
         out.live.copy_(runs.flatten(1))
 
     def activate(self, out: Rows, x: Rows, kind: Activation) -> None:
-        first, *gated = x.live.split(out.data.shape[1], dim=1)
+        first, *gated = x.live.float().split(out.data.shape[1], dim=1)
         activated = ACTIVATIONS[kind](first)
         out.live.copy_(activated * gated[0] if gated else activated)
 
@@ -69,7 +82,7 @@ class ReferenceOps:
         cache.values[slots] = values
 
     def attend(
-        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scale: float
+        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scoring: Scoring
     ) -> None:
         *_, page_size, dim = cache.data.shape
         seats, counts = batch.seats[: int(batch.count)].unique_consecutive(return_counts=True)
@@ -81,23 +94,37 @@ class ReferenceOps:
             length = int(positions[-1]) + 1
             blocks = cache.page_table[seat, : -(-length // page_size)]
             keys, values = (
-                part[blocks].flatten(0, 1)[:length].flatten(2).float().transpose(0, 1)[None]
+                part[blocks].flatten(0, 1)[:length].flatten(2).float()
                 for part in (cache.keys, cache.values)
             )
-            result = functional.scaled_dot_product_attention(
-                queries.data[rows].unflatten(1, (-1, dim)).transpose(0, 1)[None],
-                keys,
-                values,
-                attn_mask=torch.arange(length) <= positions[:, None],
-                scale=scale,
-                enable_gqa=True,
-            )
-            out.data[rows] = result[0].transpose(0, 1).flatten(1)
+            grouped = queries.data[rows].float().unflatten(1, (keys.shape[1], -1, dim))
+            products = torch.einsum("thgd,khd->hgtk", grouped, keys)
+            ages = positions[:, None] - torch.arange(length, device=positions.device)
+            weights = weigh(products.flatten(0, 1), ages, scoring).view(products.shape)
+            out.data[rows] = torch.einsum("hgtk,khd->thgd", weights, values).flatten(1)
+
+    def recall(self, out: Tensor, batch: Batch, state: SamplingState) -> None:
+        count = int(batch.count)
+        out[:count] = state.history[batch.seats[:count], batch.positions[:count]]
 
     def sample(self, out: Tensor, logits: Rows, batch: Batch, state: SamplingState) -> None:
         for row, values in enumerate(logits.live):
             seat, position = int(batch.seats[row]), int(batch.positions[row]) + 1
-            out[row] = sample_row(values, state, seat, position)
+            out[row] = state.history[seat, position] = sample_row(values, state, seat, position)
 
     def log_softmax(self, x: Rows) -> None:
         x.live.copy_(x.live.log_softmax(dim=1))
+
+
+def weigh(products: Tensor, ages: Tensor, scoring: Scoring) -> Tensor:
+    """Attention's weights. `products` is [heads, tokens, keys], and `ages` [tokens, keys]."""
+    scores = products * scoring.scale
+    if scoring.soft_cap is not None:
+        scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
+    if scoring.slopes is not None:
+        scores -= scoring.slopes[:, None, None] * ages
+    scores.masked_fill_((ages < 0) | (ages >= (scoring.window or torch.inf)), -torch.inf)
+    if scoring.sinks is None:
+        return scores.softmax(2)
+    sinks = scoring.sinks[:, None, None].expand(-1, len(ages), 1)
+    return torch.cat([scores, sinks], 2).softmax(2)[..., :-1].contiguous()

@@ -36,11 +36,11 @@ def penalize(logits: Tensor, history: Tensor, settings: np.void) -> Tensor:
 
 def sample_row(logits: Tensor, state: SamplingState, seat: int, position: int) -> int:
     settings = state.records[seat]
-    x = penalize(logits, state.history[seat, :position], settings)
+    x = penalize(logits.cpu(), state.history[seat, :position].cpu(), settings)
     if settings["biased"]:
-        x = (x + state.bias[seat]).clamp(max=LARGEST)
+        x = (x + state.bias[seat].cpu()).clamp(max=LARGEST)
     if position < settings["min_length"]:
-        x = x.masked_fill(state.stops[seat], -torch.inf)
+        x = x.masked_fill(state.stops[seat].cpu(), -torch.inf)
     if settings["temperature"] == 0:
         return int(x.argmax())
 

@@ -91,7 +91,7 @@ async def measure(engine: Engine) -> None:
 if __name__ == "__main__":
     # No page is ever written, so the pool takes no memory.
     settings = Settings(model_path=sys.argv[1], context_length=32768, memory_gb=24)
-    with mock.patch.object(NativeOps, "capture", lambda ops, step: lambda: None):
+    with mock.patch.object(NativeOps, "capture", lambda *arguments: lambda: None):
         built = assemble(settings).engine
     freeze_heap()
     asyncio.run(driving(built, measure(built)))

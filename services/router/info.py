@@ -53,7 +53,9 @@ def server_info(router: Router) -> Json:
         **{key: identity[key] for key in ("model_path", "served_model_name", "tokenizer_path")},
         "port": settings.port_for("router"),
         "grpc_port": settings.public_grpc_port,
-        "device": "cpu",
+        "device": standard.device.partition(":")[0],
+        "chunked_prefill_size": standard.chunked_prefill_size,
+        "max_running_requests": standard.max_running_requests,
         "kernel_backend": standard.numerics.partition("-")[0],
         "dtype": standard.page_format.dtype,
         "page_size": standard.page_format.page_size,
@@ -126,7 +128,7 @@ def describe(link: Link, roster: Roster) -> Json:
     }
     if isinstance(link, WorkerLink):
         row["numerics"], row["kv_transport"] = link.info.numerics, link.info.kv_transport
-        row["indexed_pages"] = len(roster.indexed_pages(link))
+        row["device"], row["indexed_pages"] = link.info.device, len(roster.indexed_pages(link))
     return row
 
 
@@ -145,10 +147,12 @@ def banner(router: Router) -> str:
         path, body = "/v1/completions", {"prompt": "The capital of France is"}
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
     counts = len(roster.tokenizers), len(roster.prefills), len(roster.decodes)
+    devices = sorted({link.info.device for link in (*roster.decodes, *roster.prefills)})
+    where = "the CPU" if devices == ["cpu"] else ", ".join(devices)
     return f"""\
 Baton serves {router.model_name}
   topology      router, {counts[0]} tokenizer, {counts[1]} prefill, {counts[2]} decode
-  kernels       {standard.numerics} on the CPU, in {standard.page_format.dtype}
+  kernels       {standard.numerics} on {where}, in {standard.page_format.dtype}
   memory        {standard.weight_bytes / GB:.2f} GB of weights; for each worker up to \
 {standard.pool_bytes / GB:.2f} GB of KV ({standard.pool_tokens} tokens)
   KV transport  {kv_transport(roster)}

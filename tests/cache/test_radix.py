@@ -2,9 +2,8 @@
 
 import pytest
 
-from baton.cache.hashing import PageHasher
+from baton.cache.hashing import PageFormat, PageHasher
 from baton.cache.radix import RadixCache
-from baton.protos.member_pb2 import PageFormat
 
 FORMAT = {"weights": "w", "config": "c", "dtype": "bfloat16", "page_size": 2, "layout": "l"}
 

@@ -12,7 +12,7 @@ import threading
 import psutil
 import pytest
 
-from baton.cli.launcher import plan_services
+from baton.cli.topology import plan_services, settle
 from baton.config.settings import Settings
 from tests.rig.servers import BATON, Server, free_port, generate_body, wait_for
 
@@ -64,7 +64,7 @@ def hub():
         (["some/model", "--revision", "old"], "has no revision old"),
         ([], "name a model"),
         (["x", "--page-size", "0"], "--page-size: must be above 0"),
-        (["x", "--device", "cuda"], "--device: must be one of auto, cpu"),
+        (["x", "--device", "npu"], "--device: must be one of auto, cpu, cuda"),
     ],
 )
 def test_a_wrong_model_or_flag(hub, arguments, message):
@@ -106,7 +106,7 @@ def test_a_temporary_folder_too_deep_for_sockets(tiny, tmp_path):
 
 @pytest.mark.parametrize("own_redis", [None, "redis://127.0.0.1:6379"])
 def test_only_a_cluster_that_the_user_names_opens_the_services_ports(tmp_path, own_redis):
-    settings = Settings(host="0.0.0.0", advertise_host="here", redis_url=own_redis)
+    settings = settle(Settings(host="0.0.0.0", advertise_host="here", redis_url=own_redis))
     _, *services = plan_services(settings, tmp_path, None if own_redis else "unix:///private")
     expected = (
         ("0.0.0.0", False, own_redis) if own_redis else ("127.0.0.1", True, "unix:///private")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.cli import launcher
+from baton.cli import topology
 from baton.config import host
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
@@ -61,15 +61,15 @@ def test_threads_keep_to_one_node_in_proportion_to_its_cores(machine):
     ids=str,
 )
 def test_only_workers_that_share_cores_take_turns(machine, flags, nodes, turns):
-    services = launcher.plan_services(Settings(**flags), Path(), None)
+    services = topology.plan_services(topology.settle(Settings(**flags)), Path(), None)
     workers = [own for _, role, own in services if role in ("prefill", "decode")]
     assert ([w.numa_node for w in workers], [w.turn_file for w in workers]) == (nodes, turns)
 
 
 def test_a_quota_makes_workers_on_different_nodes_take_turns(machine, monkeypatch):
     monkeypatch.setattr(host, "cgroup_cores", lambda root: [4])
-    settings = Settings(numa_node=(0, 0, 1, 1), threads=2, decode_workers=3)
-    assert {place["turn_file"] for place in launcher.place_workers(settings, Path())} == {"turn"}
+    settings = topology.settle(Settings(numa_node=(0, 0, 1, 1), threads=2, decode_workers=3))
+    assert {place["turn_file"] for place in topology.place_workers(settings, Path())} == {"turn"}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_quota_makes_workers_on_different_nodes_take_turns(machine, monkeypatc
 )
 def test_nodes_that_do_not_fit_are_refused(machine, nodes, message):
     with pytest.raises(StartupError, match=message):
-        launcher.plan_services(Settings(numa_node=nodes), Path(), None)
+        topology.plan_services(topology.settle(Settings(numa_node=nodes)), Path(), None)
 
 
 @pytest.mark.skipif(len(host.allowed_cpus()) < 2, reason="needs Linux and two CPUs")

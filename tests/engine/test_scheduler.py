@@ -7,14 +7,13 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 
-from baton.cache.hashing import PageHasher
+from baton.cache.hashing import PageFormat, PageHasher
 from baton.cache.radix import RadixCache
 from baton.engine.job import Job
 from baton.engine.paging import Paging
 from baton.engine.plan import Limits, Result
 from baton.engine.request import Request, Sampling, Source
 from baton.engine.scheduler import Scheduler
-from baton.protos.member_pb2 import PageFormat
 
 STOP = Sampling(stop_token_ids=frozenset({0}))
 
@@ -39,7 +38,7 @@ class World:
         self, pages=100, size=4, groups=1, seats=8, step_tokens=16, chunked=True, reuse=True
     ):
         self.size, self.cache = size, RadixCache(pages, groups)
-        self.paging = Paging(self.cache, PageHasher(PageFormat(page_size=size)), reuse)
+        self.paging = Paging(self.cache, PageHasher(PageFormat("", "", "", size, "")), reuse)
         self.scheduler = Scheduler(
             self.paging, Limits(seats, step_tokens, chunked, pages * size), float
         )

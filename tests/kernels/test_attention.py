@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from baton.kernels.buffers import LayerCache
+from baton.kernels.buffers import LayerCache, Scoring
 from baton.kernels.reference.ops import ReferenceOps
 from tests.rig.tensors import batch_of, blank, call, noise, rows_of
 
@@ -18,7 +18,7 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, po
     pages = -(-max(LENGTHS) // page_size)
     table = torch.randperm(3 * pages, dtype=torch.int32).view(3, pages)
     pool = torch.full((3 * pages, kv_heads, 2, 2, page_size, dim), torch.nan, dtype=dtype)
-    cache, rope = LayerCache(pool[:, :, 1], table), noise(300, dim, seed=1).clamp(-1, 1)
+    cache, rope = LayerCache(pool[:, :, 1], table, "cpu-1"), noise(300, dim, seed=1).clamp(-1, 1)
     inputs = noise(3, 300, (query_heads + 2 * kv_heads) * dim)
     if poison:
         inputs[0, -1] = torch.nan
@@ -30,7 +30,15 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, po
         batch, qkv = batch_of(seats, positions), rows_of(inputs[seats, positions])
         out = blank(len(seats), query_heads * dim)
         call(writer, "write_kv", qkv, cache, batch, rope)
-        call(reader, "attend", out, qkv.columns(0, query_heads * dim), cache, batch, dim**-0.5)
+        call(
+            reader,
+            "attend",
+            out,
+            qkv.columns(0, query_heads * dim),
+            cache,
+            batch,
+            Scoring(dim**-0.5),
+        )
         outputs[seats, positions] = out.live
     assert pool[:, :, 0].isnan().all()
     return outputs

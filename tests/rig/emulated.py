@@ -38,7 +38,7 @@ class EmulatedOps(NativeOps):
         for _ in range(threads - 1):
             emulator.call("add_thread", self._pool)
 
-    def capture(self, step):
+    def capture(self, step, rows=0):
         call, self._copies, self._used = self._emulator.call, {}, 0
         program = self._program = call("new_program")
         step()

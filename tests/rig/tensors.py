@@ -2,11 +2,11 @@
 
 import torch
 
-from baton.kernels.buffers import Batch, Rows
+from baton.kernels.buffers import Batch
 
 
 def rows_of(values):
-    rows = Rows.allocate(*values.shape, torch.tensor([len(values)], dtype=torch.int32))
+    rows = batch_of([0] * len(values), range(len(values))).rows(values.shape[1])
     rows.data.copy_(values)
     return rows
 

@@ -43,6 +43,7 @@ class FillSender(FillServicer):
         # Until they can write no more.
         self._fills: dict[str, Outgoing] = {}
         end.metrics.serving.set_function(lambda: len(self._fills))
+        end.metrics.slow_links.set_function(lambda: len(end.transport.slow_links.addresses))
 
     async def Fill(self, requests: AsyncIterator[pb.ReceiverMessage], context: Context) -> None:  # type: ignore[override]
         opening = (await self._read(context)).open
@@ -145,10 +146,16 @@ class FillSender(FillServicer):
         fill.write = asyncio.create_task(transport.push(receiver, blocks, list(targets)))
         fill.write.add_done_callback(written)
         payload = await asyncio.shield(fill.write)
-        fill.seconds += time.perf_counter() - started
-        fill.size += count * page_bytes
+        way, size, seconds = (
+            transport.way_to(receiver),
+            count * page_bytes,
+            time.perf_counter() - started,
+        )
+        fill.seconds += seconds
+        fill.size += size
         fill.page += count
-        self._end.metrics.sent_bytes.labels(transport.way_to(receiver)).inc(count * page_bytes)
+        self._end.metrics.sent_bytes.labels(way).inc(size)
+        transport.slow_links.observe(self._end.identity, receiver, way, size, seconds)
         await self._say(fill, pushed=pb.Pushed(payload=payload))
 
     async def _say(self, fill: Outgoing, **message: Any) -> None:

@@ -50,6 +50,11 @@ BATON_EXPORT void baton_attend(Program* p, Rows out, Rows queries, LayerCache ca
   });
 }
 
+BATON_EXPORT void baton_recall(Program* p, int32_t* out, const int32_t* count, Batch batch,
+                               Sampling state) {
+  add_recall(*p, out, count, batch, state);
+}
+
 BATON_EXPORT void baton_sample(Program* p, int32_t* out, Rows logits, Batch batch, Sampling state) {
   add_sample(*p, out, logits, batch, state);
 }

@@ -17,7 +17,7 @@ struct Settings {
 
 struct Sampling {
   const Settings* settings;
-  const int32_t* history;
+  int32_t* history;
   Index history_stride;
   const float* bias;
   const bool* stops;
@@ -163,7 +163,16 @@ inline int32_t sample(const float* logits, Index vocab, const Sampling& state, I
 
 inline void add_sample(Program& program, int32_t* out, Rows logits, Batch batch, Sampling state) {
   add_rowwise(program, logits, [=](Index row) {
-    out[row] = sample(logits[row], logits.width, state, batch.seats[row], batch.positions[row] + 1);
+    const Index seat = batch.seats[row], position = batch.positions[row] + 1;
+    out[row] = sample(logits[row], logits.width, state, seat, position);
+    state.history[seat * state.history_stride + position] = out[row];
+  });
+}
+
+inline void add_recall(Program& program, int32_t* out, const int32_t* count, Batch batch,
+                       Sampling state) {
+  add_rowwise(program, {nullptr, count, 1, 1}, [=](Index row) {
+    out[row] = state.history[batch.seats[row] * state.history_stride + batch.positions[row]];
   });
 }
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from baton.cache.hashing import PageHasher, mismatch
+from baton.cache.hashing import PageFormat, PageHasher, mismatch
 from baton.cluster.mirror import Mirror
 from baton.cluster.rpc import BROKEN, describe_failure, open_channel
 from baton.config.settings import Settings
@@ -138,7 +138,8 @@ class Roster:
         workers = [link for link in living if isinstance(link, WorkerLink)]
         first = next((link for link in workers if isinstance(link, DecodeLink)), None)
         if first and self._standard is None:
-            self._standard, self._hasher = first.info, PageHasher(first.info.page_format)
+            self._standard = first.info
+            self._hasher = PageHasher(PageFormat.of(first.info.page_format))
         if self._standard:
             for link in workers:
                 reason = mismatch(link.info.page_format, self._standard.page_format)

@@ -1,0 +1,95 @@
+"""Which services `baton serve` starts, and where each worker computes."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from baton.config.devices import choose_device, gpu_ids
+from baton.config.errors import StartupError
+from baton.config.host import GB, available_memory, usable_cores
+from baton.config.settings import Role, Settings
+
+
+def settle(settings: Settings) -> Settings:
+    """Chooses the device, and with it the number of prefill workers."""
+    settings = choose_device(settings)
+    if settings.prefill_workers is not None:
+        return settings
+    spare = settings.device == "cpu" or len(gpu_ids(settings)) > settings.decode_workers
+    return replace(settings, prefill_workers=int(spare))
+
+
+def place_workers(settings: Settings, folder: Path) -> list[dict[str, Any]]:
+    """For each worker, prefill workers first: its NUMA node, and its GPU or its turn file."""
+    workers = (settings.prefill_workers or 0) + settings.decode_workers
+    nodes: list[int | None] = list(settings.numa_node) or [None]
+    if len(nodes) not in (1, workers):
+        raise StartupError(f"--numa-node: name one node, or one for each of the {workers} workers")
+    nodes *= workers // len(nodes)
+    on_gpus = settings.device == "cuda"
+    places = share_gpus(settings, workers) if on_gpus else share_cores(settings, nodes, folder)
+    return [
+        place | {"numa_node": () if node is None else (node,)}
+        for place, node in zip(places, nodes, strict=True)
+    ]
+
+
+def share_gpus(settings: Settings, workers: int) -> list[dict[str, Any]]:
+    """One each while they last, decode workers first."""
+    ids, prefills = gpu_ids(settings), workers - settings.decode_workers
+    taken = [ids[(worker - prefills) % workers % len(ids)] for worker in range(workers)]
+    return [{"base_gpu_id": gpu, "local_workers": taken.count(gpu)} for gpu in taken]
+
+
+def share_cores(settings: Settings, nodes: list[int | None], folder: Path) -> list[dict[str, Any]]:
+    """Workers whose cores are too few for all of them take turns."""
+    crowded, busy_threads = set(), 0
+    for node, count in Counter(nodes).items():
+        cores = usable_cores(node)
+        threads = settings.threads or cores
+        if count * threads > cores:
+            crowded.add(node)
+        busy_threads += threads if node in crowded else count * threads
+    # Under a CPU quota, even workers on different nodes may have to take turns.
+    all_take_turns = busy_threads > usable_cores() or None in crowded
+
+    def turn_file(node: int | None) -> str | None:
+        if all_take_turns:
+            return str(folder / "turn")
+        return str(folder / f"turn-{node}") if node in crowded else None
+
+    return [{"turn_file": settings.turn_file or turn_file(node)} for node in nodes]
+
+
+def plan_services(
+    settings: Settings, folder: Path, private_redis: str | None
+) -> list[tuple[str, Role, Settings]]:
+    counts: dict[Role, int] = {
+        "tokenizer": 0 if settings.skip_tokenizer_init else 1,
+        "prefill": settings.prefill_workers or 0,
+        "decode": settings.decode_workers,
+    }
+    # Measured once, so that all workers divide the same amount.
+    shared = replace(
+        settings,
+        redis_url=settings.redis_url or private_redis,
+        memory_gb=settings.memory_gb or available_memory() / GB,
+        local_workers=counts["prefill"] + counts["decode"],
+    )
+    places = iter(place_workers(settings, folder))
+    inner = replace(shared, api_key=None, admin_api_key=None, port=0)
+    # They listen beyond this machine only to join a cluster that others are to reach.
+    exposed = bool(settings.advertise_host and settings.redis_url)
+    services: list[tuple[str, Role, Settings]] = []
+    for role, count in counts.items():
+        for index in range(count):
+            name = f"{role}-{index}" if count > 1 else role
+            own = inner if role == "tokenizer" else replace(inner, **next(places))
+            private = replace(own, host="127.0.0.1", socket=str(folder / name))
+            services.append((name, role, own if exposed else private))
+    urls = () if exposed else tuple(f"unix:{own.socket}" for _, _, own in services)
+    router = replace(
+        shared, worker_urls=settings.worker_urls + urls, wait_for_services=len(services)
+    )
+    return [("router", "router", router), *services]

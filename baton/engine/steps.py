@@ -1,0 +1,67 @@
+"""A step's inputs, and its parts as they are captured: once for each bucket of batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.buffers import Batch
+from baton.kernels.device import Device
+from baton.kernels.ops import Ops
+
+# In words. Triton compiles a kernel again for a pointer that is less aligned.
+ALIGNMENT = 16
+
+
+class Feed:
+    """A batch as the host fills it, with the row of an earlier batch that each row comes from."""
+
+    def __init__(self, buffers: list[Tensor], mirrors: list[np.ndarray]) -> None:
+        count, seats, positions, self.rows = buffers
+        self.batch, self._mirrors = Batch(count, seats, positions), mirrors
+
+    @property
+    def count(self) -> int:
+        return int(self._mirrors[0][0])
+
+    def fill(self, *columns: np.ndarray) -> None:
+        """Seats, positions and perhaps rows."""
+        self._mirrors[0][0] = count = len(columns[0])
+        for mirror, column in zip(self._mirrors[1:], columns, strict=False):
+            mirror[:count] = column
+
+
+class Inputs:
+    """Feeds that lie in one buffer, so that a single copy brings them all to the device."""
+
+    def __init__(self, device: Device, *capacities: int) -> None:
+        spans, end = [], 0
+        for size in (size for rows in capacities for size in (1, rows, rows, rows)):
+            spans.append(slice(end, end + size))
+            end += -(-size // ALIGNMENT) * ALIGNMENT
+        buffer = device.zeros(end, dtype=torch.int32)
+        mirror = device.mirror(buffer)
+        self.send = partial(device.send, mirror, buffer)
+        fours = (spans[at : at + 4] for at in range(0, len(spans), 4))
+        self.feeds = [Feed([buffer[s] for s in own], [mirror[s] for s in own]) for own in fours]
+
+
+class Captured:
+    """Runs a part of the step on what its feed holds, in the smallest bucket that fits."""
+
+    def __init__(
+        self, ops: Ops, feed: Feed, part: Callable[[Batch], None], only_largest: bool
+    ) -> None:
+        buckets = ops.buckets(len(feed.batch.seats))
+        self._feed, self._buckets = feed, buckets[-1:] if only_largest else buckets
+        self._replays = {
+            rows: ops.capture(partial(part, feed.batch.first(rows)), rows)
+            for rows in reversed(self._buckets)
+        }
+
+    def __call__(self) -> None:
+        if count := self._feed.count:
+            self._replays[self._buckets[bisect_left(self._buckets, count)]]()

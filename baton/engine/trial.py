@@ -1,0 +1,82 @@
+"""Before a GPU serves, its captured steps and the reference ops run the same small batch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from baton.cache.layout import PoolLayout
+from baton.config.errors import StartupError
+from baton.engine.plan import Limits, Plan, Seating
+from baton.engine.request import Logprobs, Request
+from baton.engine.runner import Runner
+from baton.kernels.ops import Ops
+from baton.kernels.reference.ops import ReferenceOps
+from baton.models.spec import ModelSpec
+from baton.models.weights import Weights
+
+# The first is long enough for its keys to be split.
+PROMPT_LENGTHS = (150, 2, 21)
+COMPARED_TOKENS = 512
+# 16-bit rounding makes a few hundredths, and a wrong kernel about 1.
+TOLERANCE = 0.2
+
+
+def compare_with_reference(
+    runner: Runner,
+    spec: ModelSpec,
+    weights: Weights,
+    ops: Ops,
+    layout: PoolLayout,
+    limits: Limits,
+) -> float:
+    """Returns the largest relative difference between their logits."""
+    lengths = [min(PROMPT_LENGTHS[0], limits.max_length - 1)]
+    pages = -(-lengths[0] // layout.page_size)
+    if min(limits.seats, limits.rows, len(runner.blocks) // len(layout.groups) // pages) >= 3:
+        lengths += [min(length, lengths[0]) for length in PROMPT_LENGTHS[1:]]
+    small = Limits(len(lengths), min(limits.rows, 256), True, lengths[0] + 1)
+    plans = trial_plans(lengths, pages, len(layout.groups), small.rows, spec.info.vocab_size)
+    reference = Runner(spec, weights, ReferenceOps(ops.device), layout, 3 * pages, small)
+    got, expected = logits_of(runner, plans), logits_of(reference, plans)
+
+    errors = np.linalg.norm(got - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-3)
+    if not errors.max() <= TOLERANCE:
+        finite = np.isfinite(errors.max())
+        raise StartupError(
+            f"on {ops.device.name}, the logits of a trial batch "
+            + (f"differ from the reference ops' by {errors.max():.0%}" if finite else "overflow")
+            + f" in {spec.dtype_name}; `baton check --gpu` names the kernel at fault, if any, "
+            "and --kernel-backend reference serves without the kernels"
+        )
+    return float(errors.max())
+
+
+def trial_plans(lengths: list[int], pages: int, groups: int, rows: int, vocab: int) -> list[Plan]:
+    """All but each prompt's last token in chunks; the last tokens together; the first's alone."""
+
+    def plan(seats: list[int], starts: list[int], ends: list[int], draws: bool) -> Plan:
+        columns = np.array(seats), np.array(starts), np.array(ends), np.full(len(seats), draws)
+        return Plan([], [], *columns, {})
+
+    seats, lasts = list(range(len(lengths))), [length - 1 for length in lengths]
+    plans = [
+        plan([seat], [start], [min(start + rows, lasts[seat])], False)
+        for seat in seats
+        for start in range(0, lasts[seat], rows)
+    ]
+    plans += [plan(seats, lasts, lengths, True), plan([0], lasts[:1], lengths[:1], True)]
+
+    random = np.random.default_rng(0)
+    asked = Logprobs(token_ids=tuple(random.integers(vocab, size=COMPARED_TOKENS).tolist()))
+    prompts = [random.integers(vocab, size=length).tolist() for length in lengths]
+    seatings = [Seating(n, Request(p, 1, logprobs=asked), p) for n, p in enumerate(prompts)]
+    blocks = np.arange(len(seats) * pages * groups).reshape(len(seats), pages, groups)
+    mappings = [(seat, n, *blocks[seat, n].tolist()) for seat in seats for n in range(pages)]
+    return [replace(plans[0], seatings=seatings, mappings=mappings), *plans[1:]]
+
+
+def logits_of(runner: Runner, plans: list[Plan]) -> np.ndarray:
+    """For each token that is drawn, about their mean."""
+    results = [outcome() if callable(outcome) else outcome for outcome in map(runner.run, plans)]
+    rows = np.array([scores.asked[0] for result in results for scores in result.scores.values()])
+    return np.asarray(rows - rows.mean(axis=1, keepdims=True))

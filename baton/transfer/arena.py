@@ -1,0 +1,58 @@
+"""A worker's pool as a transport sees it: equal blocks of bytes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.device import Device, QueuedDevice
+
+
+class Arena:
+    def __init__(self, blocks: Tensor, device: Device) -> None:
+        """`blocks` is [blocks, bytes]."""
+        self._blocks, self.device = blocks, device
+        self.address, (self.count, self.block_bytes) = blocks.data_ptr(), blocks.shape
+        self.gpu: int | None = blocks.device.index
+
+    def read(self, blocks: Sequence[int]) -> bytes:
+        return self._blocks.numpy()[blocks].tobytes()
+
+    def write(self, blocks: Sequence[int], payload: bytes) -> None:
+        self._blocks.numpy()[blocks] = self._rows(blocks, payload)
+
+    def _rows(self, blocks: Sequence[int], payload: bytes) -> np.ndarray:
+        return np.frombuffer(payload, np.uint8).reshape(len(blocks), self.block_bytes)
+
+
+class QueuedArena(Arena):
+    """Blocks cross to the host as one piece. Only those that no step in flight writes are moved."""
+
+    device: QueuedDevice
+
+    def __init__(self, blocks: Tensor, device: QueuedDevice) -> None:
+        from baton.kernels.triton.pages import gather_blocks, scatter_blocks
+
+        super().__init__(blocks, device)
+        self._gather, self._scatter = gather_blocks, scatter_blocks
+        device.mark()()
+        self.write([0], self.read([0]))  # Compiles both kernels.
+
+    def read(self, blocks: Sequence[int]) -> bytes:
+        with self.device.apart():
+            packed = self.device.zeros(len(blocks), self.block_bytes, dtype=torch.uint8)
+            self._gather(packed, self._blocks, self.device.upload(np.array(blocks)))()
+            copy = self.device.read(packed)
+        return copy.tobytes()
+
+    def write(self, blocks: Sequence[int], payload: bytes) -> None:
+        with self.device.apart():
+            packed = self.device.upload(self._rows(blocks, payload).copy())
+            self._scatter(packed, self._blocks, self.device.upload(np.array(blocks)))()
+
+
+def arena_for(blocks: Tensor, device: Device) -> Arena:
+    return (
+        QueuedArena(blocks, device) if isinstance(device, QueuedDevice) else Arena(blocks, device)
+    )

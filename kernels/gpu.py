@@ -1,0 +1,65 @@
+"""An NVIDIA GPU: pinned memory, streams, events and graphs. These are the lines that need CUDA."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from baton.kernels.device import Action, Memory, QueuedDevice
+
+
+class Gpu(QueuedDevice):
+    def __init__(self, index: int) -> None:
+        self.where = torch.device("cuda", index)
+        self.name = f"{self.where} ({torch.cuda.get_device_name(index)})"
+        self.enter()
+        self._capturing, self._forked, self._apart = (torch.cuda.Stream() for _ in range(3))
+
+    def memory(self) -> Memory:
+        torch.cuda.empty_cache()
+        (free, total), peak = torch.cuda.mem_get_info(), torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return Memory(total, free + torch.cuda.memory_reserved(), peak)
+
+    def enter(self) -> None:
+        torch.cuda.set_device(self.where)
+
+    def staged(self, values: Tensor) -> Tensor:
+        # Torch keeps its pinned blocks, and reuses one only when the copy from it has ended.
+        return torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+
+    def mark(self) -> Action:
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event.synchronize
+
+    def prepare(self, step: Action, warm_up: Action, as_graph: bool) -> Action:
+        if not as_graph:
+            warm_up()
+            return step
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capturing):
+            warm_up()  # cuBLAS sets up each stream when it first meets it.
+            torch.cuda.synchronize()
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def fork(self, action: Action) -> None:
+        self._forked.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._forked):
+            action()
+
+    def join(self) -> None:
+        torch.cuda.current_stream().wait_stream(self._forked)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        with torch.cuda.stream(self._apart):
+            yield
+        self._apart.synchronize()

@@ -1,0 +1,1 @@
+"""The Triton back end, for NVIDIA GPUs and for Triton's interpreter."""

@@ -1,0 +1,88 @@
+"""What all kernels share: a recorded launch, and the arithmetic that the interpreter gets wrong.
+
+A kernel takes only pointers at run time. Shapes are constants, and a bucket's size is only in the
+grid, so one compiled kernel serves every batch.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+# Triton would take `int` or `float` for a type to convert the argument to.
+Pointer = Any
+Block = Any
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# The interpreter keeps the running program in globals.
+INTERPRETER_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Chip:
+    """All that a tiling may depend on, beside the model."""
+
+    name: str
+    processors: int
+    shared_bytes: int  # for one program
+
+
+def chip_of(device: torch.device) -> Chip:
+    if INTERPRETED:
+        return Chip("interpreter", 8, 227 << 10)
+    major, minor = torch.cuda.get_device_capability(device)
+    found = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    processors = found["multiprocessor_count"]
+    return Chip(f"sm{major}{minor}x{processors}", processors, found["max_shared_mem"])
+
+
+class Launch:
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], *pointers: Any, **constants: Any
+    ) -> None:
+        self.kernel, self.grid, self.pointers, self.constants = kernel, grid, pointers, constants
+        self._launch = kernel[grid]
+
+    def __call__(self) -> None:
+        if INTERPRETED:
+            with INTERPRETER_LOCK:
+                self._launch(*self.pointers, **self.constants)
+        else:
+            self._launch(*self.pointers, **self.constants)
+
+
+@triton.jit
+def widened(x: Block) -> Block:
+    if INTERPRETED and x.dtype == tl.bfloat16:  # Its own conversion is slow.
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrowed(x: Block, dtype: tl.constexpr) -> Block:
+    if INTERPRETED and dtype == tl.bfloat16:  # Its own conversion rounds toward zero.
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        x = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def load(at: Pointer, mask: Block) -> Block:
+    """As float32, with zeros where the mask is false."""
+    return widened(tl.load(at, mask, 0.0))
+
+
+@triton.jit
+def store(at: Pointer, x: Block, mask: Block) -> None:
+    tl.store(at, narrowed(x, at.dtype.element_ty), mask)
+
+
+@triton.jit
+def product(a: Block, b: Block, sums: Block) -> Block:
+    if INTERPRETED:  # It multiplies bfloat16 as integers.
+        a, b = widened(a), widened(b)
+    return tl.dot(a, b, sums)

@@ -1,0 +1,127 @@
+"""`Ops` on the Triton kernels and cuBLAS. A captured step is a list of launches, or their graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton.kernels.buffers import Batch, LayerCache, Norm, PageLayout, Rows, SamplingState, Scoring
+from baton.kernels.device import Action, QueuedDevice
+from baton.kernels.ops import Activation
+from baton.kernels.triton import attention, matmul, rowwise, sampling, tiles
+from baton.kernels.triton.launch import Chip
+
+# Raised whenever a kernel's rounding changes.
+KERNEL_VERSION = 1
+
+
+@dataclass
+class Recording:
+    actions: list[Action] = field(default_factory=list)
+    # Those of them that compute, and so have something to load when they first run.
+    kernels: list[Action] = field(default_factory=list)
+    tile_lists: dict[object, list[tiles.TileList]] = field(default_factory=dict)
+
+
+def run_all(actions: list[Action]) -> None:
+    for action in actions:
+        action()
+
+
+class TritonOps:
+    weight_layout: str | None = None
+    page_layout: PageLayout = "rows-1"
+
+    def __init__(
+        self, device: QueuedDevice, chip: Chip, dtype: torch.dtype, exact: bool, graph_rows: int
+    ) -> None:
+        """With `exact`, a row's bits depend on no other row. Larger buckets than `graph_rows` are
+        launched kernel by kernel."""
+        self.device, self.dtype = device, dtype
+        self._chip, self._exact, self._graph_rows = chip, exact, graph_rows
+        self.numerics = f"triton-{KERNEL_VERSION}-{chip.name}" + ("-exact" if exact else "")
+        self._recording = Recording()
+        self._scratches: dict[str, Tensor] = {}
+        self._biases: dict[Tensor, Tensor] = {}
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.contiguous()
+
+    def buckets(self, capacity: int) -> list[int]:
+        """Padding is at most 7 rows, or an eighth."""
+        sizes = [1, 2, 4, 8]
+        while sizes[-1] < capacity:
+            sizes.append(sizes[-1] + max(8, 2 ** sizes[-1].bit_length() // 16))
+        return [size for size in sizes if size < capacity] + [capacity]
+
+    def capture(self, step: Callable[[], None], rows: int = 0) -> Action:
+        recording = self._recording = Recording()
+        step()
+        run, warm_up = partial(run_all, recording.actions), partial(run_all, recording.kernels)
+        return self.device.prepare(run, warm_up, as_graph=max(rows, 1) <= self._graph_rows)
+
+    def call(self, action: Action) -> None:
+        self._recording.actions.append(action)
+
+    def _add(self, *kernels: Action) -> None:
+        self._recording.actions += kernels
+        self._recording.kernels += kernels
+
+    def _scratch(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
+        """Shared by all captures, which come largest first."""
+        if name not in self._scratches or len(self._scratches[name]) < size:
+            self._scratches[name] = self.device.zeros(size, dtype=dtype)
+        return self._scratches[name]
+
+    def embed(self, out: Rows, table: Tensor, ids: Tensor, add: bool = False) -> None:
+        self._add(rowwise.take(out, table, ids, add))
+
+    def linear(self, out: Rows, x: Rows, weight: Tensor, bias: Tensor | None) -> None:
+        """cuBLAS multiplies the whole bucket. What the padding holds reaches no other row."""
+        widens = out.data.dtype != x.data.dtype
+        # Torch gives float32 from a product of halves only on a GPU.
+        if self._exact or (widens and (bias is not None or out.data.is_cpu)):
+            self._add(matmul.multiply(out, x, weight, bias, self._chip))
+        elif widens:
+            self._add(partial(torch.mm, x.data, weight.t(), out.data.dtype, out=out.data))
+        elif bias is None:
+            self._add(partial(torch.mm, x.data, weight.t(), out=out.data))
+        else:
+            narrow = self._biases.setdefault(bias, bias.to(self.dtype))
+            self._add(partial(torch.addmm, narrow, x.data, weight.t(), out=out.data))
+
+    def norm(self, out: Rows, x: Rows, norm: Norm, addend: Rows | None = None) -> None:
+        self._add(rowwise.normalize(out, x, norm, addend))
+
+    def activate(self, out: Rows, x: Rows, kind: Activation) -> None:
+        self._add(rowwise.activate(out, x, kind))
+
+    def gather(self, out: Rows, x: Rows, rows: Tensor) -> None:
+        self._add(rowwise.take(out, x.data, rows, add=False))
+
+    def write_kv(self, qkv: Rows, cache: LayerCache, batch: Batch, rope: Tensor | None) -> None:
+        self._add(rowwise.write_kv(qkv, cache, batch, rope))
+
+    def attend(
+        self, out: Rows, queries: Rows, cache: LayerCache, batch: Batch, scoring: Scoring
+    ) -> None:
+        _, kv_heads, _, _, dim = cache.data.shape
+        group, known = out.data.shape[1] // dim // kv_heads, self._recording.tile_lists
+        if (key := (batch.count, group, kv_heads, dim)) not in known:
+            tilings = tiles.choose_tilings(self._chip, group, dim, len(batch.seats), self._exact)
+            planned = tiles.plan(batch, tilings, group, kv_heads, self.device)
+            known[key] = [tile_list for tile_list, _ in planned]
+            self._add(*(launch for _, launch in planned))
+        for listed in known[key]:
+            self._add(*attention.attend(out, queries, cache, batch, scoring, listed, self._scratch))
+
+    def recall(self, out: Tensor, batch: Batch, state: SamplingState) -> None:
+        self._add(sampling.recall(out, batch, state))
+
+    def sample(self, out: Tensor, logits: Rows, batch: Batch, state: SamplingState) -> None:
+        self._add(*sampling.sample(out, logits, batch, state, self._chip, self._scratch))
+
+    def log_softmax(self, x: Rows) -> None:
+        self._add(rowwise.log_softmax(x))

@@ -1,0 +1,155 @@
+"""Cuts a batch into attention's work, on the device, once for all layers.
+
+A tile is adjacent tokens of one seat, with all the query heads of one KV head. Tiles of few tokens
+and of many go to different kernels, each with a list of its own. Where a list has too little work
+for the chip, or uneven work, long tiles are split over their keys and merged afterwards.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from baton.kernels.buffers import Batch
+from baton.kernels.device import Device
+from baton.kernels.triton.launch import Block, Chip, Launch, Pointer
+
+# An item is one split of a tile: its first row, its tokens, the split's number, the tile's splits,
+# and the tile's first row among the partial results.
+ITEM_WORDS = tl.constexpr(8)
+# A batch this small is not worth the launches for a second list.
+NARROW_BATCH = 32
+FIXED_SPLITS = 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # tokens times the heads of a group, and padding
+    keys: int  # read at a time
+    warps: int
+    stages: int
+    # Splitting aims at this many programs, but makes no split shorter than `shortest` keys.
+    programs: int
+    shortest: int
+    splits: int  # at most, or always if `fixed`
+    fixed: bool = False
+
+
+def choose_tilings(chip: Chip, group: int, dim: int, rows: int, fixed: bool) -> list[Tiling]:
+    """From narrow to wide. With `fixed`, a token gets the same arithmetic in every batch."""
+    least, roomy = next_power_of_2(group), chip.shared_bytes > 200 << 10
+    keys = 64 if dim <= 128 else 32
+    if fixed:
+        warps = 4 if dim <= 128 else 8
+        return [Tiling(max(64, least), keys, warps, 3, 2 * chip.processors, 1, FIXED_SPLITS, True)]
+    narrow = Tiling(max(16, least), keys, 4, 5 if roomy else 3, 4 * chip.processors, 128, 32)
+    wide = Tiling(max(128 if dim <= 128 else 64, 2 * least), keys, 8, 3, chip.processors, 512, 8)
+    return [narrow] if rows <= NARROW_BATCH else [narrow, wide]
+
+
+@dataclass(frozen=True)
+class TileList:
+    tiling: Tiling
+    tokens: int  # in a tile, at most
+    items: Tensor  # [items, ITEM_WORDS]
+    merges: Tensor  # the first item of each tile that is split
+    counts: Tensor  # of both
+    partial_rows: int
+
+
+def plan(
+    batch: Batch, tilings: list[Tiling], group: int, kv_heads: int, device: Device
+) -> list[tuple[TileList, Launch]]:
+    rows, fewest, lists = len(batch.seats), 1, []
+    for tiling in tilings:
+        tokens, extra = tiling.rows // group, cdiv(tiling.programs, kv_heads)
+        # Rounding up at most doubles the splits of a tile that has several.
+        items, partial_rows = rows + extra, 2 * extra * tokens
+        if tiling.fixed:
+            items = partial_rows = rows * tiling.splits
+        sizes = items * ITEM_WORDS.value, rows, 2
+        listed, merges, counts = (device.zeros(size, dtype=torch.int32) for size in sizes)
+        launch = Launch(
+            list_tiles,
+            (1,),
+            *(listed, merges, counts, batch.seats, batch.positions, batch.count),
+            CUT=tilings[-1].rows // group,
+            FEWEST=fewest,
+            MOST=tokens,
+            SHARES=extra,
+            SHORTEST=tiling.shortest,
+            SPLITS=tiling.splits,
+            FIXED=tiling.fixed,
+            LANES=1024,
+            num_warps=8,
+        )
+        lists.append((TileList(tiling, tokens, listed, merges, counts, partial_rows), launch))
+        fewest = tokens + 1
+    return lists
+
+
+@triton.jit
+def tiles_at(
+    row: Block, rows: Block, seats: Pointer, positions: Pointer,
+    CUT: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr,
+) -> Any:  # fmt: skip
+    """The tokens and keys of the tile that starts at each row; zero if none in this list does."""
+    live = row < rows
+    seat, position = tl.load(seats + row, live, 0), tl.load(positions + row, live, 0)
+    starts = (position % CUT == 0) | (tl.load(seats + row - 1, live & (row > 0), -1) != seat)
+    # Bisect for the seat's last row before the next cut.
+    room, last = tl.minimum(CUT - position % CUT, rows - row), tl.zeros_like(row)
+    for bit in tl.static_range(7, -1, -1):
+        if 1 << bit < CUT:
+            further = last + (1 << bit)
+            same = tl.load(seats + row + further, starts & (further < room), -1) == seat
+            last = tl.where(same, further, last)
+    listed = live & starts & (last + 1 >= FEWEST) & (last < MOST)
+    return tl.where(listed, last + 1, 0), tl.where(listed, position + last + 1, 0)
+
+
+@triton.jit
+def list_tiles(
+    items: Pointer, merges: Pointer, counts: Pointer,
+    seats: Pointer, positions: Pointer, count: Pointer,
+    CUT: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr, SHARES: tl.constexpr,
+    SHORTEST: tl.constexpr, SPLITS: tl.constexpr, FIXED: tl.constexpr, LANES: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, lane = tl.load(count), tl.arange(0, LANES)
+    all_keys = tl.zeros([], tl.int64)
+    for start in range(0, rows, LANES):
+        keys = tiles_at(start + lane, rows, seats, positions, CUT, FEWEST, MOST)[1]
+        all_keys += tl.sum(keys.to(tl.int64))
+    share = tl.maximum(tl.cdiv(all_keys, SHARES), SHORTEST).to(tl.int32)
+
+    listed, merged, partial_rows = 0, 0, 0
+    for start in range(0, rows, LANES):
+        tokens, keys = tiles_at(start + lane, rows, seats, positions, CUT, FEWEST, MOST)
+        splits = tl.minimum(keys * SPLITS if FIXED else tl.cdiv(keys, share), SPLITS)
+        is_split = (splits > 1).to(tl.int32)
+        parts = is_split * splits * tokens
+        first_item = listed + tl.cumsum(splits, 0) - splits
+        first_part = partial_rows + tl.cumsum(parts, 0) - parts
+        tl.store(merges + merged + tl.cumsum(is_split, 0) - 1, first_item, splits > 1)
+        for split in range(tl.max(splits)):
+            item = items + (first_item + split) * ITEM_WORDS
+            tl.store(item, start + lane, split < splits)
+            tl.store(item + 1, tokens, split < splits)
+            tl.store(item + 2, split, split < splits)
+            tl.store(item + 3, splits, split < splits)
+            tl.store(item + 4, first_part, split < splits)
+        listed += tl.sum(splits)
+        merged += tl.sum(is_split)
+        partial_rows += tl.sum(parts)
+    tl.store(counts, listed)
+    tl.store(counts + 1, merged)
+
+
+@triton.jit
+def read_item(items: Pointer, index: Block) -> Any:
+    at = items + index * ITEM_WORDS
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
