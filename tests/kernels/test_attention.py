@@ -12,7 +12,7 @@ LENGTHS = (300, 1, 129)
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
-def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, poison=False):
+def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, change=None):
     """The outputs for three sequences, of which each step takes the next `chunk` tokens."""
     query_heads, kv_heads, dim = heads
     pages = -(-max(LENGTHS) // page_size)
@@ -20,8 +20,8 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, po
     pool = torch.full((3 * pages, kv_heads, 2, 2, page_size, dim), torch.nan, dtype=dtype)
     cache, rope = LayerCache(pool[:, :, 1], table, "cpu-1"), noise(300, dim, seed=1).clamp(-1, 1)
     inputs = noise(3, 300, (query_heads + 2 * kv_heads) * dim)
-    if poison:
-        inputs[0, -1] = torch.nan
+    if change:
+        change(inputs)
     outputs = torch.zeros(3, 300, query_heads * dim)
     for start in range(0, max(LENGTHS), chunk):
         spans = [range(start, min(start + chunk, length)) for length in LENGTHS]
@@ -30,6 +30,7 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, po
         batch, qkv = batch_of(seats, positions), rows_of(inputs[seats, positions])
         out = blank(len(seats), query_heads * dim)
         call(writer, "write_kv", qkv, cache, batch, rope)
+        qkv.live.copy_(qkv.live.to(dtype))  # Some variants round the queries.
         call(
             reader,
             "attend",
@@ -50,8 +51,16 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, po
 def test_attention_matches_the_reference_and_shares_its_pages(native, dtype, heads, page_size):
     reference, ops = ReferenceOps(), native()
     expected = attend(reference, reference, dtype, heads, page_size)
-    for writer, reader in ((ops, reference), (reference, ops)):
-        assert_close(attend(writer, reader, dtype, heads, page_size), expected, atol=1e-5, rtol=0)
+    assert_close(attend(ops, reference, dtype, heads, page_size), expected, atol=1e-5, rtol=0)
+
+    bound = 1e-5
+    if dtype == torch.bfloat16 and ops.numerics.endswith(("amx", "avx512bf16")):
+        # They round each weight, by at most 2^-8 of it.
+        def unsigned(qkv):
+            qkv[..., -heads[1] * heads[2] :].abs_()
+
+        bound += attend(reference, reference, dtype, heads, page_size, change=unsigned) / 2**8
+    assert ((attend(reference, ops, dtype, heads, page_size) - expected).abs() <= bound).all()
 
 
 @DTYPES
@@ -67,6 +76,9 @@ def test_bits_depend_on_neither_chunks_nor_pages_nor_threads(
 
 
 def test_a_later_token_cannot_reach_an_earlier_one_even_as_nan(native):
-    clean, poisoned = (attend(native(), native(), torch.bfloat16, poison=p) for p in (False, True))
+    def poison(qkv):
+        qkv[0, -1] = torch.nan
+
+    clean, poisoned = (attend(native(), native(), torch.bfloat16, change=c) for c in (None, poison))
     assert poisoned[0, -1].isnan().all()
     assert torch.equal(poisoned[0, :-1], clean[0, :-1])

@@ -33,6 +33,8 @@ class Emulator:
 class EmulatedOps(NativeOps):
     """A replay copies its buffers to the emulator's memory, and back."""
 
+    numerics = "native-neon"
+
     def __init__(self, emulator, threads):
         self._emulator, self._pool = emulator, emulator.call("new_pool")
         for _ in range(threads - 1):

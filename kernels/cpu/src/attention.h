@@ -24,6 +24,8 @@ struct Partial {
 template <class T>
 class Attention {
  public:
+  using X = Operand<T>;
+
   Attention(Rows out, Rows queries, LayerCache cache, Batch batch, float scale)
       : out_(out),
         queries_(queries),
@@ -42,18 +44,17 @@ class Attention {
     return {memory, reinterpret_cast<Mass*>(memory + rows(run) * padded_)};
   }
 
-  // The run's queries, scaled for a softmax in base 2.
-  const float* scaled_queries(Run run) const {
+  const X* queries(Run run) const {
     thread_local Scratch scratch;
-    float* q = scratch.at_least<float>(rows(run) * dim_);
+    X* q = scratch.at_least<X>(rows(run) * padded_);
     for_rows(queries_, run, [&](Index r, const float* query) {
-      for (Index i = 0; i < dim_; i++) q[r * dim_ + i] = query[i] * scale_;
+      copy_as_operand(q + r * padded_, query, dim_, padded_);
     });
     return q;
   }
 
   // Rows before the segment's start get nothing.
-  void attend(Partial part, Run run, const float* q, Index n) const {
+  void attend(Partial part, Run run, const X* q, Index n) const {
     const Index start = n * kSegment, from = first_row(run, n), count = rows(run) - from;
     const Index seen = first(run) + from / group_ + 1 - start;
     auto visible = [&](Index r) {
@@ -63,19 +64,21 @@ class Attention {
     float* scores = scratch.at_least<float>(count * kSegment);
     const Index length = visible(count - 1);
     Segment<T> segment(cache_, batch_.seats[run.row], run.head, start, length);
-    multiply<T, float>({q + from * dim_, dim_, segment.panels, segment.word_stride,
-                        dim_ / kPerWord<T>, scores, kSegment, false},
-                       count, ceil_div(length, kPanel));
-    exponentiate(scores, part.masses + from, count, visible);
+    multiply_in_vectors<T, X>({q + from * padded_, padded_, segment.panels, segment.word_stride,
+                               dim_ / kPerWord<T>, scores, kSegment, false},
+                              count, ceil_div(length, kPanel));
+    X* weights = reinterpret_cast<X*>(scores);
+    exponentiate(weights, scores, scale_, part.masses + from, count, visible);
 
     // First the keys that all rows see, then each token's own: a masked value is never read.
     auto add_values = [&](Index r, Index rows, Index begin, Index end) {
-      weigh(part.sums + (from + r) * padded_, padded_, scores + r * kSegment, segment.values, rows,
+      weigh(part.sums + (from + r) * padded_, padded_, weights + r * kSegment, segment.values, rows,
             begin, end);
     };
-    add_values(0, count, 0, visible(0));
-    for (Index r = group_; visible(0) < length && r < count; r += group_)
-      add_values(r, group_, visible(0), visible(r));
+    const Index common = visible(0) == length ? length : visible(0) / 2 * 2;
+    add_values(0, count, 0, common);
+    for (Index r = 0; common < length && r < count; r += group_)
+      add_values(r, group_, common, visible(r));
   }
 
   // Writes the run's output, from `part_of(n)` for each of its segments in order.
@@ -90,7 +93,7 @@ class Attention {
       for (Index r = first_row(run, n); r < rows(run); r++) {
         const Mass mass = all.masses[r], next = part.masses[r];
         const float peak = std::max(mass.peak, next.peak);
-        const Floats scales = exp2_of_negative(Floats{mass.peak, next.peak} - peak);
+        const Floats scales = exp2_of_negative((Floats{mass.peak, next.peak} - peak) * scale_);
         const float earlier = scales[0], later = scales[1];
         all.masses[r] = {peak, mass.total * earlier + next.total * later};
         for (Index i = r * padded_, end = i + padded_; i < end; i += kLanes)
@@ -121,7 +124,7 @@ class Attention {
   Rows out_, queries_;
   LayerCache cache_;
   Batch batch_;
-  float scale_;
+  float scale_;  // For a softmax in base 2.
   Index dim_, padded_, group_;
 };
 
@@ -182,7 +185,7 @@ void add_attend(Program& program, Rows out, Rows queries, LayerCache cache, Batc
   program.add(count, [=](Index index) {
     const auto task = tasks->attend[index];
     const Run run = task.run;
-    const float* q = attention.scaled_queries(run);
+    const auto* q = attention.queries(run);
     if (task.segment != AttentionTasks::kWhole) {
       const Partial part = attention.partial_at(parts->get<float>() + task.part_at, run);
       return attention.attend(part, run, q, task.segment);

@@ -95,8 +95,7 @@ inline void add_linear(Program& program, Rows out, Rows x, Weight weight, const 
   };
   program.add(reserve, nullptr);
   add_rowwise(program, x, [=](Index row) {
-    for (Index i = 0; i < padded; i += kLanes)
-      store_narrowed(rounded() + row * stride + i, load(x[row] + i, x.width - i));
+    copy_as_operand(rounded() + row * stride, x[row], x.width, padded);
   });
   add_product<BFloat16>(program, out, rounded, stride, weight.words, weight, bias);
 #else

@@ -17,7 +17,7 @@ constexpr Index sum_slot(size_t i) {
 
 // Sums weights[r][key] * values[key] into sums[r], for R rows and S spans, key after key.
 template <class T, int R, int S>
-BATON_OUTLINE void weigh_tile(float* sums, Index stride, const float* weights,
+BATON_OUTLINE void weigh_tile(float* sums, Index stride, const Operand<T>* weights,
                               const T* const* values, Index at, Index begin, Index end) {
   Floats tile[R][2 * S];
   BATON_UNROLL
@@ -26,16 +26,38 @@ BATON_OUTLINE void weigh_tile(float* sums, Index stride, const float* weights,
     for (int v = 0; v < 2 * S; v++)
       tile[r][v] = begin ? load(sums + r * stride + at + v * kLanes) : Floats{};
   }
-  for (Index key = begin; key < end; key++) {
-    BATON_UNROLL
-    for (int r = 0; r < R; r++) {
-      Floats weight = splat(weights[r * kSegment + key]);
+  auto words = [&](Index key, int v) {
+    return load<Words>(values[key] + at + v / kPerWord<T> * kPerWord<T> * kLanes);
+  };
+  if constexpr (std::is_same_v<Operand<T>, float>) {
+    for (Index key = begin; key < end; key++) {
       BATON_UNROLL
-      for (int v = 0; v < 2 * S; v++) {
-        Words words = load<Words>(values[key] + at + v / kPerWord<T> * kPerWord<T> * kLanes);
-        tile[r][v] = multiply_add(weight, widen<T>(words, v % 2), tile[r][v]);
+      for (int r = 0; r < R; r++) {
+        Floats weight = splat(weights[r * kSegment + key]);
+        BATON_UNROLL
+        for (int v = 0; v < 2 * S; v++)
+          tile[r][v] = multiply_add(weight, widen<T>(words(key, v), v % 2), tile[r][v]);
       }
     }
+  } else {
+#ifdef BATON_DOT_PAIRS
+    // Two keys at a time. A last one is paired with itself, at a weight of zero.
+    auto add = [&](Index key, Index other, uint32_t kept) __attribute__((always_inline)) {
+      Words pairs[R];
+      BATON_UNROLL
+      for (int r = 0; r < R; r++)
+        pairs[r] = (load<uint32_t>(weights + r * kSegment + key) & kept) + Words{};
+      BATON_UNROLL
+      for (int v = 0; v < 2 * S; v++) {
+        const Words a = words(key, v), b = words(other, v);
+        const Words both = v % 2 ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+        BATON_UNROLL
+        for (int r = 0; r < R; r++) tile[r][v] = BATON_DOT_PAIRS(pairs[r], both, tile[r][v]);
+      }
+    };
+    for (Index key = begin; key + 1 < end; key += 2) add(key, key + 1, ~0u);
+    if (end % 2) add(end - 1, end - 1, 0xffffu);
+#endif
   }
   BATON_UNROLL
   for (int r = 0; r < R; r++) {
@@ -44,9 +66,9 @@ BATON_OUTLINE void weigh_tile(float* sums, Index stride, const float* weights,
   }
 }
 
-// From key 0 it sets the sums, and from a later one it adds to them.
+// From key 0 it sets the sums, and from a later one, which must be even, it adds to them.
 template <class T>
-void weigh(float* sums, Index stride, const float* weights, const T* const* values, Index rows,
+void weigh(float* sums, Index stride, const Operand<T>* weights, const T* const* values, Index rows,
            Index begin, Index end) {
   constexpr int kMostRows = std::min(6, BATON_ACCUMULATORS / 2);
   for (Index row = 0; begin < end && row < rows; row += kMostRows) {
@@ -97,15 +119,17 @@ struct Segment {
   }
 };
 
-// A softmax's normaliser, as its largest score and the sum of 2^(score - largest).
+// A softmax's normaliser, as its largest score and the sum of its weights.
 struct Mass {
   float peak, total;
 };
 
-// Turns each row's first visible(r) scores into 2^(score - largest). The later ones may be
-// anything, NaN too. All peaks come first, so that no row waits for its own.
-template <class Visible>
-void exponentiate(float* scores, Mass* masses, Index rows, Visible visible) {
+// Turns each row's first visible(r) scores into weights of 2^(scale * (score - largest)), which may
+// take the scores' place. The later ones may be anything, NaN too. All peaks come first, so that
+// no row waits for its own.
+template <class X, class Visible>
+void exponentiate(X* weights, float* scores, float scale, Mass* masses, Index rows,
+                  Visible visible) {
   for (Index r = 0; r < rows; r++) {
     float* row = scores + r * kSegment;
     const Index n = visible(r), padded = round_up(n, 2 * kLanes);
@@ -120,9 +144,9 @@ void exponentiate(float* scores, Mass* masses, Index rows, Visible visible) {
     const Floats peak = splat(masses[r].peak);
     Floats total{};
     for (Index i = 0, n = visible(r); i < n; i += 2 * kLanes) {
-      Floats even = exp2_of_negative(load(row + i) - peak);
-      Floats odd = exp2_of_negative(load(row + i + kLanes) - peak);
-      store(row + i, even), store(row + i + kLanes, odd);
+      Floats even = exp2_of_negative((load(row + i) - peak) * scale);
+      Floats odd = exp2_of_negative((load(row + i + kLanes) - peak) * scale);
+      store_two(weights + r * kSegment + i, even, odd);
       total += even + odd;
     }
     masses[r].total = sum_lanes(total);

@@ -95,7 +95,7 @@ BATON_OUTLINE void multiply_tile(const Product<X>& p, Index row, Index panel, Ah
 // The rows are cut into even tiles. While they pass over some panels, each fetches its share of
 // the next ones, so that memory stays busy during the arithmetic.
 template <class W, class X>
-void multiply(const Product<X>& p, Index rows, Index panels) {
+void multiply_in_vectors(const Product<X>& p, Index rows, Index panels) {
   const Index tiles = ceil_div(rows, kTileRows), step = ceil_div(p.word_stride * 4, tiles);
   const Index small = rows / tiles, larger_tiles = rows % tiles;
   // Fewer rows take more panels, to keep enough sums and memory streams in flight.
@@ -113,6 +113,12 @@ void multiply(const Product<X>& p, Index rows, Index panels) {
       row += count;
     }
   }
+}
+
+// For packed weights, which are padded as matrix instructions need.
+template <class W, class X>
+void multiply(const Product<X>& p, Index rows, Index panels) {
+  multiply_in_vectors<W>(p, rows, panels);
 }
 
 }  // namespace baton

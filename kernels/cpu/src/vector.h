@@ -1,7 +1,7 @@
 // The vector layer that every kernel is written over.
 //
 // An instruction set defines BATON_LANES, BATON_ACCUMULATORS (the registers that a tile may fill),
-// BATON_MULTIPLY_ADD and, if it can multiply bfloat16 pairs, BATON_DOT_PAIRS.
+// BATON_MULTIPLY_ADD and, if it can multiply bfloat16 pairs, BATON_DOT_PAIRS and BATON_ROUND_PAIRS.
 #pragma once
 
 #include <algorithm>
@@ -31,6 +31,15 @@ struct BFloat16 {
 // How many values of a stored type share a 32-bit word.
 template <class T>
 constexpr Index kPerWord = 4 / sizeof(T);
+
+// What is multiplied with a stored type is first made this.
+#ifdef BATON_DOT_PAIRS
+template <class T>
+using Operand = T;
+#else
+template <class T>
+using Operand = float;
+#endif
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -99,6 +108,23 @@ BATON_INLINE void store_narrowed(BFloat16* to, Floats v) {
   const Halves halves =
       __builtin_convertvector(v == v ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : nan, Halves);
   std::memcpy(to, &halves, sizeof halves);
+}
+
+BATON_INLINE void store_two(float* to, Floats first, Floats second) {
+  store(to, first), store(to + kLanes, second);
+}
+
+#ifdef BATON_DOT_PAIRS
+BATON_INLINE void store_two(BFloat16* to, Floats first, Floats second) {
+  store(reinterpret_cast<float*>(to), (Floats)BATON_ROUND_PAIRS(first, second));
+}
+#endif
+
+// Zeros follow the n values, up to `padded`, which is a multiple of two vectors.
+template <class X>
+BATON_INLINE void copy_as_operand(X* to, const float* from, Index n, Index padded) {
+  for (Index i = 0; i < padded; i += 2 * kLanes)
+    store_two(to + i, load(from + i, n - i), load(from + i + kLanes, n - i - kLanes));
 }
 
 BATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }

@@ -30,6 +30,19 @@ __attribute__((noinline)) inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a
   return sums;
 }
 
+// VCVTNE2PS2BF16 puts its second argument first. It rounds ties to even, and denormals to zero.
+__attribute__((noinline)) inline __m512bh _mm512_cvtne2ps_pbh(__m512 second, __m512 first) {
+  __m512bh halves;
+  for (int i = 0; i < 32; i++) {
+    float x = i < 16 ? first[i] : second[i - 16];
+    if (std::fpclassify(x) == FP_SUBNORMAL) x *= 0;
+    uint32_t bits;
+    std::memcpy(&bits, &x, sizeof x);
+    halves[i] = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
+  }
+  return halves;
+}
+
 // Each thread's tile registers. Like the processor, the model faults if they have not been shaped.
 struct Tiles {
   uint8_t palette, start_row, reserved[14];
