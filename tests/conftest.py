@@ -4,8 +4,13 @@ import os
 
 import pytest
 
+from baton.config.devices import choose_device
+from baton.config.settings import Settings
 from tests.rig import models
 from tests.rig.servers import Server, redis_server, without_redis_or_nixl
+
+# Triton reads it as it is imported. It also keeps every test off a GPU that the machine may have.
+os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
@@ -34,6 +39,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scripted_model(tmp_path_factory):
     return models.save_scripted(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def interpreted():
+    """Settings for the GPU back end, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    return choose_device(Settings(kernel_backend="triton"))
 
 
 @pytest.fixture

@@ -1,17 +1,20 @@
-"""Reads ShareGPT conversations and Mooncake traces."""
+"""Reads ShareGPT conversations and Mooncake traces, and replays the traces."""
 
 import gzip
 import json
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
+from numpy.random import Generator
 
+from baton.bench.workloads import Chat, Turn, draw
 from baton.config.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -91,6 +94,22 @@ def read_trace(path: Path) -> list[Traced]:
     if trace := sorted(read_records(path, Traced), key=lambda request: request.timestamp):
         return trace
     raise StartupError(f"{path} has no requests")
+
+
+def replayed(
+    trace: Sequence[Traced], speedup: float, rng: Generator, ids: range
+) -> Iterator[list[Chat]]:
+    def chat(request: Traced, blocks: dict[int, np.ndarray]) -> Chat:
+        named = [blocks[hash_id] for hash_id in request.hash_ids]
+        rest = draw(rng, ids, max(0, request.input_length - len(named) * BLOCK_TOKENS))
+        prompt = np.concatenate([*named, rest])[: request.input_length]
+        arrival = (request.timestamp - trace[0].timestamp) / 1000 / speedup
+        return Chat([Turn(prompt, request.output_length)], arrival)
+
+    hash_ids = sorted({hash_id for request in trace for hash_id in request.hash_ids})
+    while True:
+        blocks = {hash_id: draw(rng, ids, BLOCK_TOKENS) for hash_id in hash_ids}
+        yield [chat(request, blocks) for request in trace]
 
 
 def read_exchanges(path: Path) -> list[tuple[str, str]]:

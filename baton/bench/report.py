@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -126,4 +125,4 @@ def write_json(path: Path | None, command: str, results: Mapping[str, Any]) -> N
         return
     head = {"format_version": FORMAT_VERSION, "baton_version": __version__, "command": command}
     with writing(path):
-        path.write_text(json.dumps(head | msgspec.to_builtins(results), indent=2) + "\n")
+        path.write_text(json.dumps({**head, **results}, indent=2, default=vars) + "\n")

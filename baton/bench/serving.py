@@ -11,11 +11,11 @@ import numpy as np
 
 from baton.bench import report
 from baton.bench.client import Server, first_model, open_session
-from baton.bench.datasets import read_exchanges, read_trace
+from baton.bench.datasets import read_exchanges, read_trace, replayed
 from baton.bench.load import RequestFailed, Round, play
 from baton.bench.shapes import chosen_shapes
 from baton.bench.statistics import Comparison, summarize
-from baton.bench.workloads import Turn, Workload, paced, replayed, sampled, synthetic
+from baton.bench.workloads import Turn, Workload, paced, sampled, synthetic
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
 

@@ -8,7 +8,6 @@ from itertools import cycle, islice
 import numpy as np
 from numpy.random import Generator
 
-from baton.bench.datasets import BLOCK_TOKENS, Traced
 from baton.bench.shapes import Counted, Shape
 from baton.config.errors import StartupError
 
@@ -49,22 +48,6 @@ def synthetic(shape: Shape, rng: Generator, ids: range) -> Iterator[list[Chat]]:
         prefixes = [draw(rng, ids, shape.prefix_len) for _ in range(shape.groups)]
         # The groups alternate, as unrelated users would.
         yield [chat(prefix) for prefix in prefixes * shape.chats_per_group]
-
-
-def replayed(
-    trace: Sequence[Traced], speedup: float, rng: Generator, ids: range
-) -> Iterator[list[Chat]]:
-    def chat(request: Traced, blocks: dict[int, np.ndarray]) -> Chat:
-        named = [blocks[hash_id] for hash_id in request.hash_ids]
-        rest = draw(rng, ids, max(0, request.input_length - len(named) * BLOCK_TOKENS))
-        prompt = np.concatenate([*named, rest])[: request.input_length]
-        arrival = (request.timestamp - trace[0].timestamp) / 1000 / speedup
-        return Chat([Turn(prompt, request.output_length)], arrival)
-
-    hash_ids = sorted({hash_id for request in trace for hash_id in request.hash_ids})
-    while True:
-        blocks = {hash_id: draw(rng, ids, BLOCK_TOKENS) for hash_id in hash_ids}
-        yield [chat(request, blocks) for request in trace]
 
 
 def sampled(

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from baton.bench.datasets import Traced, read_exchanges, read_trace
+from baton.bench.datasets import Traced, read_exchanges, read_trace, replayed
 from baton.bench.load import Answer, play
 from baton.bench.shapes import Shape
-from baton.bench.workloads import paced, replayed, sampled, synthetic
+from baton.bench.workloads import paced, sampled, synthetic
 from baton.config.errors import StartupError
 
 IDS = range(10, 200)

@@ -1,0 +1,111 @@
+"""Runs an op on the kernels and on the reference, in buckets whose spare rows are full of NaN."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton.config.settings import Settings
+from baton.kernels.backends import choose_ops
+from baton.kernels.buffers import Batch, Rows
+from baton.kernels.ops import Ops
+from baton.kernels.reference.ops import ReferenceOps
+
+SPARE_ROWS = 3
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Case:
+    """`check` takes settings that have been through `choose_device`, and then the options."""
+
+    check: Callable[..., None]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        options = (f"{name}={value}" for name, value in self.options.items())
+        return " ".join([self.check.__name__, *options]).replace("torch.", "")
+
+    def run(self, settings: Settings) -> None:
+        self.check(settings, **self.options)
+
+
+def cases(check: Callable[..., None], **choices: Iterable[Any]) -> list[Case]:
+    """One for each choice of each option, with the others at their defaults. A GPU compiles the
+    kernels anew for most, so all combinations would take too long."""
+    changes = ({name: value} for name, values in choices.items() for value in values)
+    return [Case(check), *(Case(check, change) for change in changes)]
+
+
+class Rig:
+    def __init__(self, ops: Ops, dtype: torch.dtype) -> None:
+        self.ops, self.dtype = ops, dtype
+
+    def put(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return values.to(self.ops.device.where, dtype, copy=True)
+
+    def ids(self, values: Sequence[int]) -> Tensor:
+        return self.put(torch.tensor([*values, *[0] * SPARE_ROWS]), torch.int32)
+
+    def batch(self, seats: Sequence[int], positions: Sequence[int] | None = None) -> Batch:
+        return Batch(self.ids([len(seats)])[:1], self.ids(seats), self.ids(positions or seats))
+
+    def blank(self, batch: Batch, width: int, dtype: torch.dtype | None = None) -> Rows:
+        rows = batch.rows(width, self.ops.device, dtype or self.dtype)
+        rows.data.fill_(torch.nan)
+        return rows
+
+    def rows(self, batch: Batch, values: Tensor, dtype: torch.dtype | None = None) -> Rows:
+        rows = self.blank(batch, values.shape[1], dtype)
+        rows.live.copy_(values)
+        return rows
+
+    def run(self, batch: Batch, op: Callable[..., None], *arguments: object) -> None:
+        """As in a server, the step is captured on an empty batch."""
+        count = int(batch.count)
+        batch.count.zero_()
+        replay = self.ops.capture(lambda: op(*arguments), len(batch.seats))
+        batch.count.fill_(count)
+        replay()
+        self.ops.device.mark()()
+
+
+def rigs(settings: Settings, dtype: torch.dtype) -> tuple[Rig, Rig]:
+    """The kernels and the reference."""
+    ops = choose_ops(settings, dtype)
+    return Rig(ops, dtype), Rig(ReferenceOps(ops.device), dtype)
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Mismatch(otherwise)
+
+
+def require_close(got: Tensor, expected: Tensor, bound: Tensor | float) -> None:
+    """NaN must be where it is expected, and nowhere else."""
+    errors = (got.double() - expected.double()).abs()
+    wrong = ~((errors <= bound) | (got == expected) | (got.isnan() & expected.isnan()))
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise Mismatch(
+            f"{int(wrong.sum())} of {wrong.numel()} values differ; at {list(first)} is "
+            f"{float(got[first]):.6g}, not {float(expected[first]):.6g}"
+        )
+
+
+def compare(
+    settings: Settings, dtype: torch.dtype, run: Callable[[Rig], list[Tensor]], slack: float = 1e-5
+) -> None:
+    """Two roundings of nearly one value are at most a unit in the last place apart."""
+    for got, expected in zip(*map(run, rigs(settings, dtype)), strict=True):
+        require_close(got, expected, expected.abs() * torch.finfo(got.dtype).eps + slack)
