@@ -22,10 +22,14 @@ NOT_BUILT = (
 )
 
 
+def gpu_for(settings: Settings) -> Gpu | None:
+    return Gpu(settings.base_gpu_id) if settings.device == "cuda" else None
+
+
 def choose_ops(settings: Settings, dtype: torch.dtype) -> Ops:
     """The settings have been through `choose_device`."""
     backend, threads = settings.kernel_backend, settings.threads or usable_cores()
-    gpu = Gpu(settings.base_gpu_id) if settings.device == "cuda" else None
+    gpu = gpu_for(settings)
     # Unless it runs the model, torch's spinning threads would only take cores from others.
     torch.set_num_threads(1)
     if backend == "triton":

@@ -22,9 +22,12 @@ from baton.bench.report import figure, with_range
 from baton.bench.shapes import Shape, chosen_shapes
 from baton.bench.statistics import Spread, summarize
 from baton.bench.workloads import Chat, Turn, synthetic
+from baton.config.devices import choose_device
 from baton.config.errors import StartupError
-from baton.config.settings import EngineFlags, ModelFlags, Settings
+from baton.config.settings import EngineFlags, GpuFlags, ModelFlags, Settings
 from baton.engine.assembly import assemble, keep_to_node
+from baton.kernels.backends import gpu_for
+from baton.kernels.device import HOST
 from baton.models.spec import read_spec
 
 RATE_HEADER = ("Tokens/s", "Limit", "Share")
@@ -51,6 +54,7 @@ class Bench:
 
     def __init__(self, flags: Namespace, settings: Settings, shapes: Iterable[Shape]) -> None:
         report.check_writable(flags.output_file)
+        settings = choose_device(settings)
         spec = read_spec(settings)
         if (longest := max(shape.longest for shape in shapes)) > spec.info.context_length:
             raise StartupError(
@@ -64,12 +68,13 @@ class Bench:
         print("measuring the machine, then loading the model", file=sys.stderr)
         keep_to_node(settings)
         given = (giga and giga * 1e9 for giga in (flags.bandwidth_gbs, flags.matmul_gflops))
-        self._machine = machine = measure_machine(*given)
+        self._machine = machine = measure_machine(gpu_for(settings) or HOST, *given)
         self.roofline = Roofline(
             spec.architecture, spec.dtype.itemsize, machine.bytes_per_s, machine.flops
         )
+        where = f"Cores: {machine.cores}" if settings.device == "cpu" else f"GPU: {machine.device}"
         print(
-            f"Cores: {machine.cores}. Read bandwidth: {figure(machine.bytes_per_s / 1e9)} GB/s. "
+            f"{where}. Read bandwidth: {figure(machine.bytes_per_s / 1e9)} GB/s. "
             f"Matmul: {figure(machine.flops / 1e9)} GFLOPS."
         )
         self.engine = assemble(settings).engine
@@ -86,7 +91,7 @@ class Bench:
         await run_together(self.engine, self.batch(short))
 
     def write(self, results: Mapping[str, Any]) -> None:
-        names = (flag.name for group in (ModelFlags, EngineFlags) for flag in fields(group))
+        names = (f.name for group in (ModelFlags, EngineFlags, GpuFlags) for f in fields(group))
         settings = {name: getattr(self._settings, name) for name in names}
         head = {"seed": self._seed, "settings": settings, "machine": self._machine}
         report.write_json(self._flags.output_file, self._flags.mode, {**head, **results})

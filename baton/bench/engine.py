@@ -28,6 +28,7 @@ async def driving(engine: Engine, work: Coroutine[Any, Any, Result]) -> Result:
     finally:
         steps.cancel()
         task.cancel()
+        await asyncio.wait([steps, task])
 
 
 async def run_together(engine: Engine, turns: Sequence[Turn]) -> list[Delivery]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,10 +17,9 @@ from urllib.parse import quote
 from baton.cluster.parent import LINE_VARIABLE
 from baton.config.errors import StartupError
 from baton.config.flags import to_environment
-from baton.config.host import die_with_parent
+from baton.config.host import die_with_parent, redis_program
 from baton.config.settings import Role, Settings
 
-REDIS_SERVERS = ("redis-server", "valkey-server")
 REDIS_START_SECONDS = 10
 
 
@@ -77,7 +75,7 @@ async def start_service(name: str, role: Role, settings: Settings) -> Child:
 
 async def start_redis(folder: Path) -> tuple[Child, str] | None:
     """A private server and its URL, if one is installed."""
-    program = next(filter(None, map(shutil.which, REDIS_SERVERS)), None)
+    program = redis_program()
     if program is None:
         return None
     path = folder / "redis"

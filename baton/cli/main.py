@@ -12,7 +12,7 @@ from baton import __version__
 from baton.cli import bench
 from baton.cluster.parent import exit_with_parent, report
 from baton.config.errors import StartupError
-from baton.config.flags import add_flags, read_settings
+from baton.config.flags import add_flag, add_flags, read_settings
 from baton.config.logs import configure_logs
 from baton.config.settings import (
     GROUPS,
@@ -60,12 +60,18 @@ def make_parser() -> Parser:
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
     bench.add_commands(commands.add_parser("bench", help="Measure servers, or the engine alone."))
+    meaning = "Report what this machine offers, or test and time its GPU."
+    check = commands.add_parser("check", help=meaning, description=meaning)
+    check.add_argument("--gpu", action="store_true", help="Check the GPU kernels, then time them.")
+    check.add_argument("--only", metavar="TEXT", help="With --gpu: the checks named with this.")
+    add_flag(check, "base_gpu_id", "The GPU to check. (default 0)")
+    add_flag(check, "redis_url", "A Redis to try.")
     return parser
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments).copy()
-    if (model := given["model"]) and given.setdefault("model_path", model) != model:
+    if (model := given.get("model")) and given.setdefault("model_path", model) != model:
         raise StartupError(f"two models are named: {model} and {given['model_path']}")
     return read_settings(given, os.environ)
 
@@ -89,6 +95,16 @@ def run_service(role: str, settings: Settings) -> NoReturn:
     os._exit(status)
 
 
+def check(arguments: argparse.Namespace, settings: Settings) -> int:
+    if arguments.only and not arguments.gpu:
+        raise StartupError("--only needs --gpu")
+    from baton.check.command import check_environment, check_gpu
+
+    return (
+        check_gpu(settings, arguments.only or "") if arguments.gpu else check_environment(settings)
+    )
+
+
 def main() -> None:
     arguments = make_parser().parse_args()
     try:
@@ -100,6 +116,8 @@ def main() -> None:
             sys.exit(bench.run(arguments, settings_from))
         settings = settings_from(arguments)
         configure_logs(arguments.command, settings.log_level)
+        if arguments.command == "check":
+            sys.exit(check(arguments, settings))
         if arguments.command != "serve":
             run_service(arguments.command, settings)
         from baton.cli.launcher import serve

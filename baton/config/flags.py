@@ -70,19 +70,21 @@ def add_flags(parser: argparse.ArgumentParser, shown: Iterable[type]) -> None:
     for group in GROUPS:
         section = parser.add_argument_group(group.__doc__)
         for flag in fields(group):
-            kind, _ = value_type(flag)
-            how: dict[str, Any] = {"metavar": placeholder(flag), "type": partial(convert, flag)}
-            if kind is bool:
-                how = {"action": "store_true"}
-            elif kind is tuple:
-                how = {"metavar": placeholder(flag), "nargs": "+"}
             default = default_text(flag) and f" (default {default_text(flag)})"
-            section.add_argument(
-                *filter(None, [option_name(flag), flag.metadata["alias"]]),
-                default=argparse.SUPPRESS,
-                help=flag.metadata["meaning"] + default if group in shown else argparse.SUPPRESS,
-                **how,
-            )
+            meaning = flag.metadata["meaning"] + default
+            add_flag(section, flag.name, meaning if group in shown else argparse.SUPPRESS)
+
+
+def add_flag(section: argparse._ActionsContainer, name: str, meaning: str) -> None:
+    flag = Settings.__dataclass_fields__[name]
+    kind, _ = value_type(flag)
+    how: dict[str, Any] = {"metavar": placeholder(flag), "type": partial(convert, flag)}
+    if kind is bool:
+        how = {"action": "store_true"}
+    elif kind is tuple:
+        how = {"metavar": placeholder(flag), "nargs": "+"}
+    names = filter(None, [option_name(flag), flag.metadata["alias"]])
+    section.add_argument(*names, default=argparse.SUPPRESS, help=meaning, **how)
 
 
 def read_settings(given: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:

@@ -5,6 +5,7 @@ import ctypes
 import ipaddress
 import mmap
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -61,6 +62,11 @@ def read_cpu_list(path: Path) -> set[int]:
     """A list such as 0-3,8."""
     spans = (span.partition("-") for span in path.read_text().replace(",", " ").split())
     return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}
+
+
+def processor_features() -> set[str]:
+    listing = ROOT / "proc/cpuinfo"
+    return set(listing.read_text().split()) if listing.exists() else set()
 
 
 def allowed_cpus() -> set[int]:
@@ -155,6 +161,10 @@ def has_nvidia_gpu() -> bool:
 
 def rdma_devices() -> list[str]:
     return sorted(device.name for device in ROOT.glob("sys/class/infiniband/*"))
+
+
+def redis_program() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
 def is_loopback(host: str) -> bool:

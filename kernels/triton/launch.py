@@ -83,6 +83,10 @@ def store(at: Pointer, x: Block, mask: Block) -> None:
 
 @triton.jit
 def product(a: Block, b: Block, sums: Block) -> Block:
-    if INTERPRETED:  # It multiplies bfloat16 as integers.
-        a, b = widened(a), widened(b)
-    return tl.dot(a, b, sums)
+    if INTERPRETED:
+        # It multiplies bfloat16 as integers, and float32 in an order that depends on the row.
+        exact = tl.dot(widened(a).to(tl.float64), widened(b).to(tl.float64), out_dtype=tl.float64)
+        sums = exact.to(tl.float32) if sums is None else sums + exact.to(tl.float32)
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums

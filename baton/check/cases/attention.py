@@ -30,7 +30,9 @@ class Problem:
         return Scoring(
             dim**-0.5,
             soft_cap=1.5 if "soft cap" in self.options else None,
-            slopes=rig.put(0.5 ** torch.arange(1.0, count + 1)) if "ALiBi" in self.options else None,
+            slopes=rig.put(0.5 ** torch.arange(1.0, count + 1))
+            if "ALiBi" in self.options
+            else None,
             window=200 if "window" in self.options else None,
             sinks=rig.put(noise(count) * 3) if "sinks" in self.options else None,
         )
@@ -70,8 +72,8 @@ def attention(
     problem = Problem(heads, page_size, options)
     for spans in (BATCHES[name] for name in batches):
         # Each weight is rounded, and so is each of the two results, by half of eps at most.
-        bound = problem.attend(reference, spans, 0, signs=False) * 1.5 * torch.finfo(dtype).eps
-        expected = problem.attend(reference, spans, 0)
+        bound = problem.attend(reference, spans, 0.0, signs=False) * 1.5 * torch.finfo(dtype).eps
+        expected = problem.attend(reference, spans, 0.0)
         require_close(problem.attend(rig, spans, torch.nan), expected, bound + 1e-5)
 
 

@@ -72,7 +72,9 @@ def sample_from_nan(settings: Settings) -> None:
     logits = torch.full((len(rows), 5003), torch.nan)
     logits[3:, ::3] = torch.inf
     drawn = draw(rigs(settings, torch.bfloat16)[0], logits, rows)
-    require(all(0 <= token < 5003 for token in drawn), f"it draws {drawn}, which are not all tokens")
+    require(
+        all(0 <= token < 5003 for token in drawn), f"it draws {drawn}, which are not all tokens"
+    )
 
 
 CASES = [*cases(sample), Case(sample, {"vocab": 12, "copies": 4}), Case(sample_from_nan)]
