@@ -4,7 +4,6 @@ import gc
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from fnmatch import fnmatch
 from functools import partial
 
 from baton.bench.report import printable
@@ -25,7 +24,7 @@ def check_environment(settings: Settings) -> int:
     return 0
 
 
-def check_gpu(settings: Settings, pattern: str) -> int:
+def check_gpu(settings: Settings, text: str) -> int:
     """A figure that misses its target is marked, but only a failure makes the status 1."""
     device = "cpu" if interpreting() else "cuda"
     settings = replace(settings, device=device, kernel_backend="triton")  # type: ignore[arg-type]
@@ -34,9 +33,9 @@ def check_gpu(settings: Settings, pattern: str) -> int:
         settings = choose_device(settings)
     except StartupError as error:
         raise StartupError(str(error).replace("--device cuda", "--gpu")) from None
-    checks = [check for check in gpu_checks(settings) if fnmatch(check[0], f"*{pattern}*")]
+    checks = [check for check in gpu_checks(settings) if text in check[0]]
     if not checks:
-        raise StartupError(f"--only {pattern}: no check has such a name")
+        raise StartupError(f"--only {text}: no check has such a name")
     if interpreting():
         print("\nThis is Triton's interpreter, on tiny sizes: the figures mean nothing.")
     print()

@@ -149,7 +149,7 @@ class Benchmark:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self._run(shape)
         # `profile.events()` would spend minutes on making a tree of them.
-        events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = profile.profiler.kineto_results.events()
         on_gpu = (event for event in events if event.device_type().name == "CUDA")
         return [(event.start_ns(), event.end_ns(), event.name()) for event in on_gpu]
 

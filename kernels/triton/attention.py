@@ -6,7 +6,6 @@ depend on no length, and the splits are even whatever the window.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import triton
@@ -15,7 +14,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from baton.kernels.buffers import Batch, LayerCache, Rows, Scoring
-from baton.kernels.triton.launch import Block, Launch, Pointer, narrowed, product, store
+from baton.kernels.triton.launch import Block, Blocks, Launch, Pointer, narrowed, product, store
 from baton.kernels.triton.rowwise import sigmoid
 from baton.kernels.triton.tiles import TileList, read_item
 
@@ -71,6 +70,7 @@ def attend(
         TOKENS=tiles.tokens,
         SPLITS=tiling.splits,
         TOGETHER=max(min(64 // tiling.splits, next_power_of_2(heads)), 1),
+        num_warps=8,
         **shared,
     )
 
@@ -133,10 +133,10 @@ def attend_items(
 
 @triton.jit
 def absorb(
-    state: Any, tile: Any, pages: Any, slopes: Pointer, block: Block,
+    state: Blocks, tile: Blocks, pages: Blocks, slopes: Pointer, block: Block,
     BLOCK: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, SCALE: tl.constexpr,
     WINDOW: tl.constexpr, CAP: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> Blocks:  # fmt: skip
     """Adds a block of keys to each row's largest score, sum of weights and weighted values."""
     peak, total, sums = state
     q, position, head, oldest, end = tile

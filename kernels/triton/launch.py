@@ -6,15 +6,16 @@ grid, so one compiled kernel serves every batch.
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
-# Triton would take `int` or `float` for a type to convert the argument to.
-Pointer = Any
-Block = Any
+# Triton evaluates the annotations of a kernel's arguments, and allows only its own types there.
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Blocks: TypeAlias = tl.tuple
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # The interpreter keeps the running program in globals.
@@ -43,6 +44,7 @@ class Launch:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], *pointers: Any, **constants: Any
     ) -> None:
+        constants["enable_fp_fusion"] = True  # Its default differs between Triton's releases.
         self.kernel, self.grid, self.pointers, self.constants = kernel, grid, pointers, constants
         self._launch = kernel[grid]
 

@@ -1,7 +1,5 @@
 """Ops that treat each row alone. A tile's shape depends on the width, never on the row count."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from baton.kernels.buffers import Batch, LayerCache, Norm, Rows
 from baton.kernels.ops import Activation
-from baton.kernels.triton.launch import Block, Launch, Pointer, load, store
+from baton.kernels.triton.launch import Block, Blocks, Launch, Pointer, load, store
 
 # Values for one program of four warps.
 TILE = 2048
@@ -24,7 +22,9 @@ def tiled(out: Rows) -> tuple[tuple[int, int], dict[str, int]]:
 
 
 @triton.jit
-def own_tile(count: Pointer, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def own_tile(
+    count: Pointer, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Blocks:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = row < tl.load(count)

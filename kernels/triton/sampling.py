@@ -6,7 +6,6 @@ for the last one that does.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import triton
@@ -15,7 +14,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from baton.kernels.buffers import SEAT_SETTINGS, Batch, Rows, SamplingState
-from baton.kernels.triton.launch import Block, Chip, Launch, Pointer
+from baton.kernels.triton.launch import Block, Blocks, Chip, Launch, Pointer
 
 LANES = 2048
 LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
@@ -93,13 +92,14 @@ def sample(
         *(out, state.history, words, best, winners, ranks, *whose),
         PARTS=next_power_of_2(parts),
         ID_BITS=vocab.bit_length(),
+        maxnreg=255,  # Otherwise the assembler spills a few, to fit more programs than there are.
         **history,
         **sizes,
     )
 
 
 @triton.jit
-def seat_of(row: Block, settings: Pointer, seats: Pointer, positions: Pointer) -> Any:
+def seat_of(row: Block, settings: Pointer, seats: Pointer, positions: Pointer) -> Blocks:
     """The seat, its settings, and the position that is drawn."""
     seat = tl.load(seats + row).to(tl.int64)
     return seat, settings + seat * SEAT_WORDS, tl.load(positions + row) + 1
@@ -116,7 +116,7 @@ def is_penalized(own: Pointer) -> Block:
 
 
 @triton.jit
-def filters(own: Pointer, VOCAB: tl.constexpr) -> Any:
+def filters(own: Pointer, VOCAB: tl.constexpr) -> Blocks:
     """Whether top-k, top-p and min-p can each drop a token."""
     top_k, warm = tl.load(own + TOP_K), real(own, TEMPERATURE) != 0
     by_count = warm & (top_k > 0) & (top_k < VOCAB)
@@ -147,7 +147,7 @@ def gumbel_noise(own: Pointer, position: Block, token: Block) -> Block:
 
 
 @triton.jit
-def winner(scores: Block, token: Block, VOCAB: tl.constexpr) -> Any:
+def winner(scores: Block, token: Block, VOCAB: tl.constexpr) -> Blocks:
     """The best score, and the lowest token that has it."""
     score = tl.max(scores)
     return score, tl.min(tl.where(scores == score, tl.minimum(token, VOCAB - 1), VOCAB - 1))
@@ -255,7 +255,7 @@ def z_of(rank: Block, ID_BITS: tl.constexpr) -> Block:
 def gather_candidates(
     ranks: Pointer, x: Pointer, peak: Block, own: Pointer,
     VOCAB: tl.constexpr, LANES: tl.constexpr, ID_BITS: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> Blocks:  # fmt: skip
     """Lists the ranks of all tokens that may pass. Returns their number, and the row's mass."""
     lane, cold = tl.arange(0, LANES), coldness(own)
     peaks, masses = tl.full([LANES], -float("inf"), tl.float32), tl.zeros([LANES], tl.float32)

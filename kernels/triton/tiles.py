@@ -6,7 +6,6 @@ for the chip, or uneven work, long tiles are split over their keys and merged af
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -16,7 +15,7 @@ from triton import cdiv, next_power_of_2
 
 from baton.kernels.buffers import Batch
 from baton.kernels.device import Device
-from baton.kernels.triton.launch import Block, Chip, Launch, Pointer
+from baton.kernels.triton.launch import Block, Blocks, Chip, Launch, Pointer
 
 # An item is one split of a tile: its first row, its tokens, the split's number, the tile's splits,
 # and the tile's first row among the partial results.
@@ -46,8 +45,10 @@ def choose_tilings(chip: Chip, group: int, dim: int, rows: int, fixed: bool) -> 
     if fixed:
         warps = 4 if dim <= 128 else 8
         return [Tiling(max(64, least), keys, warps, 3, 2 * chip.processors, 1, FIXED_SPLITS, True)]
-    narrow = Tiling(max(16, least), keys, 4, 5 if roomy else 3, 4 * chip.processors, 128, 32)
-    wide = Tiling(max(128 if dim <= 128 else 64, 2 * least), keys, 8, 3, chip.processors, 512, 8)
+    # Half of the stages go to the page table, so five read two blocks of keys ahead.
+    stages, tall = 5 if roomy else 3, 128 if dim <= 128 else 64
+    narrow = Tiling(max(16, least), keys, 4, stages, 4 * chip.processors, 128, 32)
+    wide = Tiling(max(tall, 2 * least), keys, 8, stages, chip.processors, 512, 8)
     return [narrow] if rows <= NARROW_BATCH else [narrow, wide]
 
 
@@ -96,7 +97,7 @@ def plan(
 def tiles_at(
     row: Block, rows: Block, seats: Pointer, positions: Pointer,
     CUT: tl.constexpr, FEWEST: tl.constexpr, MOST: tl.constexpr,
-) -> Any:  # fmt: skip
+) -> Blocks:  # fmt: skip
     """The tokens and keys of the tile that starts at each row; zero if none in this list does."""
     live = row < rows
     seat, position = tl.load(seats + row, live, 0), tl.load(positions + row, live, 0)
@@ -150,6 +151,6 @@ def list_tiles(
 
 
 @triton.jit
-def read_item(items: Pointer, index: Block) -> Any:
+def read_item(items: Pointer, index: Block) -> Blocks:
     at = items + index * ITEM_WORDS
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)

@@ -16,7 +16,11 @@ from baton.engine.loop import Engine
 from baton.engine.request import Logprobs, Outputs, Request, Sampling
 from baton.models.architecture import Architecture
 
-SMALL = {"max_total_tokens": 96, "max_running_requests": 4, "chunked_prefill_size": 40}
+SMALL: dict[str, Any] = {
+    "max_total_tokens": 96,
+    "max_running_requests": 4,
+    "chunked_prefill_size": 40,
+}
 REQUESTS = [
     Request(range(100, 100 + length), new, sampling, logprobs=Logprobs(top=2))
     for length, new, sampling in [
@@ -56,7 +60,7 @@ def answers(engine: Engine, *rounds: Sequence[Request]) -> list[list[object]]:
 
 
 def model(settings: Settings, dtype: torch.dtype = torch.bfloat16, blocks: str = "llama") -> None:
-    dummy_engine(replace(settings, **SMALL), replace(TINY, **BLOCKS[blocks]), dtype)  # type: ignore[arg-type]
+    dummy_engine(replace(settings, **SMALL), replace(TINY, **BLOCKS[blocks]), dtype)
 
 
 def graphs_change_nothing(settings: Settings) -> None:
