@@ -78,6 +78,8 @@ class QueuedDevice(Device):
     """
 
     queued = True
+    # So far. They show a check that its path ran.
+    graphs = forks = 0
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.where)
@@ -105,12 +107,20 @@ class QueuedDevice(Device):
     def read(self, buffer: Tensor) -> np.ndarray:
         return buffer.to("cpu", non_blocking=True, copy=True).numpy()
 
-    def prepare(self, step: Action, warm_up: Action, as_graph: bool) -> Action:
-        """The fastest way to repeat the step. `warm_up` loads its kernels."""
+    def load(self, kernels: Action) -> None:
+        """Compiles and loads them now, rather than in a request's step."""
+
+    def graph(self, step: Action, kernels: Action) -> Action:
+        """Repeats the step with one launch. `kernels` are those of its actions that compute."""
+        self.graphs += 1
+        return self._capture(step, kernels)
+
+    def _capture(self, step: Action, kernels: Action) -> Action:
         return step
 
     def fork(self, action: Action) -> None:
         """Starts the action after all that has been asked, and beside all that follows."""
+        self.forks += 1
         action()
 
     def join(self) -> None:

@@ -1,12 +1,24 @@
 """An NVIDIA GPU: pinned memory, streams, events and graphs. These are the lines that need CUDA."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from baton.kernels.device import Action, Memory, QueuedDevice
+
+
+@dataclass(frozen=True)
+class Graph:
+    captured: torch.cuda.CUDAGraph
+    # A graph has only addresses. It is the step that keeps their tensors.
+    step: Action
+
+    def __call__(self) -> None:
+        self.captured.replay()
 
 
 class Gpu(QueuedDevice):
@@ -32,28 +44,35 @@ class Gpu(QueuedDevice):
     def mark(self) -> Action:
         event = torch.cuda.Event(blocking=True)
         event.record()
-        return event.synchronize
 
-    def prepare(self, step: Action, warm_up: Action, as_graph: bool) -> Action:
-        if not as_graph:
-            warm_up()
-            return step
+        def wait() -> None:
+            self.enter()  # Or this thread would take memory on GPU 0.
+            event.synchronize()
+
+        return wait
+
+    def load(self, kernels: Action) -> None:
+        kernels()
+
+    def _capture(self, step: Action, kernels: Action) -> Action:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capturing):
-            warm_up()  # cuBLAS sets up each stream when it first meets it.
+            kernels()  # cuBLAS sets up each stream when it first meets it.
             torch.cuda.synchronize()
-            graph.capture_begin(capture_error_mode="thread_local")
+            gc.disable()  # Freeing an older graph would spoil the capture.
             try:
+                graph.capture_begin(capture_error_mode="thread_local")
                 step()
             finally:
+                gc.enable()
                 graph.capture_end()
-        return graph.replay
+        return Graph(graph, step)
 
     def fork(self, action: Action) -> None:
         self._forked.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._forked):
-            action()
+            super().fork(action)
 
     def join(self) -> None:
         torch.cuda.current_stream().wait_stream(self._forked)

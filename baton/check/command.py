@@ -27,12 +27,11 @@ def check_environment(settings: Settings) -> int:
 def check_gpu(settings: Settings, text: str) -> int:
     """A figure that misses its target is marked, but only a failure makes the status 1."""
     device = "cpu" if interpreting() else "cuda"
-    settings = replace(settings, device=device, kernel_backend="triton")  # type: ignore[arg-type]
-    show(compute_findings(settings))
     try:
-        settings = choose_device(settings)
+        settings = choose_device(replace(settings, device=device, kernel_backend="triton"))  # type: ignore[arg-type]
     except StartupError as error:
         raise StartupError(str(error).replace("--device cuda", "--gpu")) from None
+    show(compute_findings(settings))
     checks = [check for check in gpu_checks(settings) if text in check[0]]
     if not checks:
         raise StartupError(f"--only {text}: no check has such a name")
@@ -49,7 +48,8 @@ def gpu_checks(settings: Settings) -> list[Check]:
     from baton.check.speed import FULL, TRIAL, Benchmark
 
     benchmark = Benchmark(settings, TRIAL if interpreting() else FULL)
-    return [*((case.name, partial(case.run, settings)) for case in CASES), *benchmark.checks()]
+    cases = (case for case in CASES if not (case.large and interpreting()))
+    return [*((case.name, partial(case.run, settings)) for case in cases), *benchmark.checks()]
 
 
 def passes(name: str, run: Callable[[], str | None]) -> bool:

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 
 from baton.config.settings import Settings
-from baton.engine.assembly import build
-from baton.engine.loop import Engine
+from baton.engine.assembly import Assembly, build
 from baton.models.architecture import Architecture
 from baton.models.families.llama import LLAMA
 from baton.models.spec import ModelInfo, ModelSpec
@@ -38,8 +37,8 @@ def dummy_spec(model: Architecture, dtype: torch.dtype = torch.bfloat16) -> Mode
     return ModelSpec(Path(), LLAMA, model, dtype, info)
 
 
-def dummy_engine(
+def dummy_worker(
     settings: Settings, model: Architecture, dtype: torch.dtype = torch.bfloat16
-) -> Engine:
+) -> Assembly:
     """Like every engine on these kernels, it is first compared with the reference ops."""
-    return build(settings, dummy_spec(model, dtype), lambda stage: None).engine
+    return build(settings, dummy_spec(model, dtype), lambda stage: None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from baton.bench.report import figure
 from baton.bench.shapes import Shape
 from baton.bench.workloads import Turn, synthetic
 from baton.check.cases.rig import Rig, noise, rigs
-from baton.check.models import LLAMA_8B, SHAPE_1B, TINY, dummy_engine
+from baton.check.models import LLAMA_8B, SHAPE_1B, TINY, dummy_worker
 from baton.config.settings import Settings
 from baton.engine.loop import Engine
 from baton.kernels.buffers import LayerCache, Scoring
@@ -36,6 +37,7 @@ SDPA_BACKENDS = (
 )
 # The kernel that opens each step.
 FIRST_KERNEL = "recall_tokens"
+FILLING = re.compile("Memcpy|Memset|at::native")
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Benchmark:
                 max_running_requests=crowd.chats,
                 max_total_tokens=crowd.chats * (crowd.longest + self._settings.page_size),
             )
-            self._engines[id(model)] = dummy_engine(flags, model)
+            self._engines[id(model)] = dummy_worker(flags, model).engine
         return self._engines[id(model)]
 
     def _solo(self, model: Architecture, target: float | None = None) -> str:
@@ -204,8 +206,8 @@ def sdpa_seconds(
 
 
 def idle_share(activities: Iterable[tuple[int, int, str]]) -> float:
-    """From each step's last kernel to the next one's first. Copies in between count as idle."""
-    kernels = sorted(each for each in activities if not each[2].startswith(("Memcpy", "Memset")))
+    """From each step's last kernel to the next one's first. Filling buffers counts as idle."""
+    kernels = sorted(each for each in activities if not FILLING.search(each[2]))
     pairs = pairwise(kernels)
     gaps = [start - end for (_, end, _), (start, _, name) in pairs if name == FIRST_KERNEL]
     if not gaps:

@@ -59,6 +59,8 @@ def choose_device(settings: Settings) -> Settings:
     if wants_gpu(settings):
         card = usable_card(settings.base_gpu_id)
         tokens, seats = (8192, 1024) if card.memory > LARGE_CARD else (2048, 256)
+        if settings.kernel_backend == "reference":  # It holds a whole chunk's scores.
+            tokens = 512
         backend = "triton" if settings.kernel_backend == "auto" else settings.kernel_backend
         settings = replace(settings, device="cuda", kernel_backend=backend)
     else:

@@ -46,7 +46,7 @@ def compare_with_reference(
             f"on {ops.device.name}, the logits of a trial batch "
             + (f"differ from the reference ops' by {errors.max():.0%}" if finite else "overflow")
             + f" in {spec.dtype_name}; `baton check --gpu` names the kernel at fault, if any, "
-            "and --kernel-backend reference serves without the kernels"
+            "and --kernel-backend reference runs the model without them"
         )
     return float(errors.max())
 

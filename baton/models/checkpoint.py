@@ -72,11 +72,13 @@ class DummyCheckpoint:
 
     def __init__(self, where: torch.device) -> None:
         self._where = where
-        self.digest = f"dummy-{where.type}"
+        self.digest = f"dummy-2-{where.type}"
 
     def read(self, part: str, layer: int | None, kind: str, shape: tuple[int, ...]) -> Tensor:
         seed = zlib.crc32(f"{part}.{layer}.{kind}".encode())
         generator = torch.Generator(self._where).manual_seed(seed)
         centre = 1.0 if part.endswith("norm") and kind == "weight" else 0.0
         values = torch.empty(shape, device=self._where)
-        return values.uniform_(centre - 0.03, centre + 0.03, generator=generator)
+        # A matrix keeps its input's size, so that every block matters to the logits.
+        reach = (3 / shape[1]) ** 0.5 if len(shape) == 2 else 0.2
+        return values.uniform_(centre - reach, centre + reach, generator=generator)

@@ -33,7 +33,7 @@ class SlowLinks:
 
     def _reason(self, own: Peer, peer: Peer, way: str) -> str:
         if way == "grpc":
-            return "one of the two has no NIXL"
+            return "one of the two does not use NIXL"
         if machine_of(own) != machine_of(peer) and not rdma_devices():
             return "it is on another machine, and this one has no RDMA device"
         if self._slow_writes[peer.address] >= SLOW_WRITES:

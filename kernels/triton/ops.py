@@ -59,8 +59,11 @@ class TritonOps:
     def capture(self, step: Callable[[], None], rows: int = 0) -> Action:
         recording = self._recording = Recording()
         step()
-        run, warm_up = partial(run_all, recording.actions), partial(run_all, recording.kernels)
-        return self.device.prepare(run, warm_up, as_graph=max(rows, 1) <= self._graph_rows)
+        run, kernels = partial(run_all, recording.actions), partial(run_all, recording.kernels)
+        if max(rows, 1) <= self._graph_rows:
+            return self.device.graph(run, kernels)
+        self.device.load(kernels)
+        return run
 
     def call(self, action: Action) -> None:
         self._recording.actions.append(action)

@@ -5,6 +5,8 @@ import pytest
 from baton.check.cases import CASES
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, id=c.name, marks=[pytest.mark.slow] * c.large) for c in CASES]
+)
 def test_the_kernels_pass(interpreted, case):
     case.run(interpreted)

@@ -81,7 +81,7 @@ def test_a_missed_target_is_marked():
 
 def test_only_the_gaps_before_a_step_count_as_idle():
     step = [(0, 5, "recall_tokens"), (10, 40, "matmul"), (41, 45, "Memcpy DtoH")]
-    following = [(50, 55, "recall_tokens"), (70, 100, "matmul")]
+    following = [(47, 49, "void at::native::index"), (50, 55, "recall_tokens"), (70, 100, "matmul")]
     assert idle_share([*following, *step]) == 0.1
     with pytest.raises(RuntimeError, match="no two steps"):
         idle_share(step)

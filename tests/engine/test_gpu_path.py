@@ -1,14 +1,17 @@
 """The engine's GPU path, under Triton's interpreter or on buffers that hold nothing."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from baton.cache.layout import PoolLayout
-from baton.check.cases.steps import small_engine
+from baton.check.cases.steps import small_worker
 from baton.check.models import LLAMA_8B, TINY
 from baton.config.errors import StartupError
 from baton.config.host import GB
@@ -19,6 +22,7 @@ from baton.engine.plan import Limits, Seating
 from baton.engine.request import Logprobs, Request, Sampling
 from baton.engine.trial import trial_plans
 from baton.kernels.device import Memory, QueuedDevice
+from baton.kernels.gpu import Gpu
 from tests.rig.engines import generate, run, settings_for
 from tests.rig.meta import MetaDevice, meta_runner
 from tests.rig.models import token_ids
@@ -48,14 +52,23 @@ def test_a_bucket_pads_by_at_most_seven_rows_or_an_eighth():
         assert min(size for size in buckets if size >= rows) - rows <= max(7, rows / 8)
 
 
-@pytest.mark.parametrize(("limit", "graphed"), [(0, set()), (16, {1, 2, 4, 8, 16})])
+@pytest.mark.parametrize(("limit", "graphed"), [(0, ()), (16, (1, 2, 4, 8, 16))])
 def test_buckets_up_to_the_limit_become_graphs(limit, graphed):
-    device, asked = MetaDevice(), []
-    device.prepare = lambda step, warm_up, as_graph: asked.append(as_graph)
-    ops = TritonOps(device, H100, torch.bfloat16, False, limit)
-    for rows in (buckets := ops.buckets(40)):
+    ops = TritonOps(MetaDevice(), H100, torch.bfloat16, False, limit)
+    for rows in ops.buckets(40):
         ops.capture(lambda: None, rows)
-    assert {rows for rows, as_graph in zip(buckets, asked, strict=True) if as_graph} == graphed
+    assert ops.device.graphs == len(graphed)
+
+
+def test_a_graph_keeps_its_tensors_and_nothing_is_collected_while_it_is_captured(monkeypatch):
+    monkeypatch.setattr(torch, "cuda", MagicMock())
+    buffer, collecting = torch.zeros(1), []
+    step, alive = lambda buffer=buffer: collecting.append(gc.isenabled()), weakref.ref(buffer)
+    replay = Gpu(0).graph(step, lambda: None)
+    del buffer, step
+    replay()
+    assert alive() is not None and collecting == [False] and gc.isenabled()
+    torch.cuda.CUDAGraph().replay.assert_called_once()
 
 
 def test_a_step_reads_no_value_from_the_device(monkeypatch):
@@ -72,7 +85,7 @@ def test_a_step_reads_no_value_from_the_device(monkeypatch):
 
 
 def test_the_next_step_is_launched_before_the_last_ones_tokens_are_read(interpreted, monkeypatch):
-    engine, events, second = small_engine(interpreted), [], threading.Event()
+    engine, events, second = small_worker(interpreted).engine, [], threading.Event()
 
     def mark(device):
         events.append("launched")
@@ -90,11 +103,12 @@ def test_the_next_step_is_launched_before_the_last_ones_tokens_are_read(interpre
     assert events == ["launched", "launched", "read", "read"]
 
 
-def test_a_wrong_kernel_stops_start_up(tiny, monkeypatch):
+@pytest.mark.parametrize("weights", ["safetensors", "dummy"])
+def test_a_wrong_kernel_stops_start_up(tiny, monkeypatch, weights):
     write_kv = rowwise.write_kv
     monkeypatch.setattr(rowwise, "write_kv", lambda *first: write_kv(*first[:-1], None))
     with pytest.raises(StartupError, match=r"differ from the reference ops' by \d+%.*check --gpu"):
-        assemble(settings_for(tiny, **SMALL))
+        assemble(settings_for(tiny, **SMALL, load_format=weights))
 
 
 def test_the_pool_is_sized_after_a_profiling_pass(tiny, monkeypatch):
@@ -131,4 +145,4 @@ def test_a_gpu_with_no_room_for_a_pool_is_refused():
 
 def test_offloading_more_than_the_model_has_is_refused(interpreted):
     with pytest.raises(StartupError, match="--cpu-offload-gb 1: this model can free at most"):
-        small_engine(interpreted, replace(TINY, layers=5), cpu_offload_gb=1)
+        small_worker(interpreted, replace(TINY, layers=5), cpu_offload_gb=1)

@@ -40,7 +40,7 @@ def test_the_named_adapters_reach_ucx_with_their_ports(adapters):
         (BESIDE, "nixl", False, [SLOW, FAST, SLOW, SLOW, (1000, 1)], None),
         (AWAY, "nixl", True, [FAST], None),
         (Peer(address="a CPU"), "grpc", False, [SLOW] * 3, None),
-        (BESIDE, "grpc", True, [FAST] * 2, "has no NIXL"),
+        (BESIDE, "grpc", True, [FAST] * 2, "does not use NIXL"),
         (AWAY, "nixl", False, [FAST], "this one has no RDMA device"),
         (AWAY, "nixl", True, [SLOW] * 4, "check --disaggregation-ib-device"),
     ],

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.check.cases.rig import Case, Rig, cases, noise, require, require_close, rigs
 from baton.config.settings import Settings
-from baton.kernels.buffers import LayerCache, Scoring
+from baton.kernels.buffers import Scoring
 
 LONGEST = 1200
 # The positions that each seat computes. Few and long ones make it split the keys.
@@ -24,6 +24,7 @@ class Problem:
     heads: tuple[int, int, int]  # of queries, of keys and values, and their size
     page_size: int = 16
     options: tuple[str, ...] = ()
+    far: bool = False
 
     def scoring(self, rig: Rig) -> Scoring:
         count, _, dim = self.heads
@@ -50,8 +51,7 @@ class Problem:
             pool[table[seat, seen // self.page_size], :, 1, :, seen % self.page_size] = kv
             queries.append(noise(LONGEST, heads * dim, seed=~seat)[span.start : span.stop] * 2)
 
-        layer = rig.put(pool, rig.dtype)[:, :, 1]
-        cache = LayerCache(layer, rig.put(table, torch.int32), rig.ops.page_layout)
+        cache = rig.cache(pool, table, self.far)
         seats = [seat for seat, span in enumerate(spans) for _ in span]
         batch = rig.batch(seats, [position for span in spans for position in span])
         out, rows = rig.blank(batch, heads * dim), rig.rows(batch, torch.cat(queries))
@@ -67,9 +67,10 @@ def attention(
     options: tuple[str, ...] = (),
     batches: tuple[str, ...] = ("decode", "mixed"),
     exact: bool = False,
+    far: bool = False,
 ) -> None:
     rig, reference = rigs(replace(settings, enable_deterministic_inference=exact), dtype)
-    problem = Problem(heads, page_size, options)
+    problem = Problem(heads, page_size, options, far)
     for spans in (BATCHES[name] for name in batches):
         # Each weight is rounded, and so is each of the two results, by half of eps at most.
         bound = problem.attend(reference, spans, 0.0, signs=False) * 1.5 * torch.finfo(dtype).eps
@@ -93,6 +94,7 @@ CASES = [
         dtype=[torch.float16],
         heads=[(7, 1, 64), (3, 3, 12), (2, 1, 256)],
         page_size=[5],
+        far=[True],
         options=[("window",), OPTIONS[1:]],
     ),
     Case(attention, {"heads": (1, 1, 64), "batches": ("long",)}),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.config.settings import Settings
 from baton.kernels.backends import choose_ops
-from baton.kernels.buffers import Batch, Rows
+from baton.kernels.buffers import Batch, LayerCache, Rows
 from baton.kernels.ops import Ops
 from baton.kernels.reference.ops import ReferenceOps
 
@@ -26,6 +26,7 @@ class Case:
 
     check: Callable[..., None]
     options: dict[str, Any] = field(default_factory=dict)
+    large: bool = False  # It is slow in the interpreter, where only the slow tests run it.
 
     @property
     def name(self) -> str:
@@ -65,6 +66,16 @@ class Rig:
         rows = self.blank(batch, values.shape[1], dtype)
         rows.live.copy_(values)
         return rows
+
+    def cache(self, pool: Tensor, table: Tensor, far: bool) -> LayerCache:
+        """The second layer of the pool. If `far`, it lies past the reach of 32 bits."""
+        before = 2**31 // pool[0].numel() + 1 if far else 0
+        shape = before + len(pool), *pool.shape[1:]
+        whole = torch.empty(shape, dtype=self.dtype, device=self.ops.device.where)
+        whole[before:] = pool
+        return LayerCache(
+            whole[:, :, 1], self.put(table + before, torch.int32), self.ops.page_layout
+        )
 
     def run(self, batch: Batch, op: Callable[..., None], *arguments: object) -> None:
         """As in a server, the step is captured on an empty batch."""

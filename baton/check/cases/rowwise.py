@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.check.cases.rig import Case, Rig, cases, compare, noise, require, rigs
 from baton.config.settings import Settings
-from baton.kernels.buffers import LayerCache, Norm
+from baton.kernels.buffers import Norm
 from baton.kernels.ops import Activation
 from baton.transfer.arena import arena_for
 
@@ -118,18 +118,19 @@ def write_kv(
     dim: int = 128,
     page_size: int = 16,
     rope: bool = True,
+    far: bool = False,
 ) -> None:
     seats, positions = [2] * 30 + [0] + [1] * 4, [*range(9, 39), 0, *range(14, 18)]
     blocks = 3 * -(-40 // page_size)
 
     def run(rig: Rig) -> list[Tensor]:
         batch, table = rig.batch(seats, positions), noise(blocks).argsort().view(3, -1)
-        pool = rig.put(torch.full((blocks, 2, 2, 2, page_size, dim), torch.nan), dtype)
-        cache = LayerCache(pool[:, :, 1], rig.put(table, torch.int32), rig.ops.page_layout)
+        cache = rig.cache(torch.full((blocks, 2, 2, 2, page_size, dim), torch.nan), table, far)
         qkv = rig.rows(batch, noise(len(seats), 7 * dim))
         angles = rig.put(noise(40, dim, seed=1).clamp(-1, 1)) if rope else None
         rig.run(batch, rig.ops.write_kv, qkv, cache, batch, angles)
-        return [qkv.data, pool]
+        assert cache.data._base is not None
+        return [qkv.data, cache.data._base[-blocks:]]
 
     compare(settings, dtype, run)
 
@@ -145,14 +146,16 @@ def gather_and_scatter_pages(settings: Settings) -> None:
     require(torch.equal(blocks.cpu(), before[[0, 7, 2, 3, 3, 5, 6, 7, 0]]), "a block is misplaced")
 
 
+# The last two are wide enough for each larger tile on an H100.
+SHAPES = [(1, 2, 1), (1100, 66, 40), (3, 66, 8500), (3, 66, 17000)]
 CASES = [
     *cases(embed_and_gather, dtype=[FP16], width=[2100]),
-    *cases(linear, dtype=[FP16], shape=[(1, 2, 1), (1100, 66, 40)], biased=[True], wide=[True]),
+    *cases(linear, dtype=[FP16], shape=SHAPES, biased=[True], wide=[True]),
     Case(exact_linear_ignores_the_batch),
     *cases(norm, dtype=[FP16], width=[5120], centered=[True]),
     Case(norm_of_each_head),
     *cases(activate, dtype=[FP16], kind=["gelu_tanh", "gelu"], width=[37]),
     *cases(log_softmax, width=[3, 50257]),
-    *cases(write_kv, dtype=[FP16], dim=[12], page_size=[5], rope=[False]),
+    *cases(write_kv, dtype=[FP16], dim=[12], page_size=[5], rope=[False], far=[True]),
     Case(gather_and_scatter_pages),
 ]

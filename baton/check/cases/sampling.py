@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.check.cases.rig import Case, Rig, cases, noise, require, rigs
+from baton.check.cases.rig import Case, Rig, noise, require, rigs
 from baton.config.settings import Settings
 from baton.kernels.buffers import SEAT_SETTINGS, SamplingState
 
@@ -77,4 +77,11 @@ def sample_from_nan(settings: Settings) -> None:
     )
 
 
-CASES = [*cases(sample), Case(sample, {"vocab": 12, "copies": 4}), Case(sample_from_nan)]
+CASES = [
+    Case(sample),
+    Case(sample, {"vocab": 12, "copies": 4}),
+    # More rows than any GPU has processors, so that a program takes several.
+    Case(sample, {"vocab": 2100, "copies": 16}, large=True),
+    Case(sample, {"vocab": 128256}, large=True),
+    Case(sample_from_nan),
+]

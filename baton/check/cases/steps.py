@@ -9,11 +9,13 @@ import torch
 
 from baton.bench.engine import driving
 from baton.check.cases.rig import Case, cases, require
-from baton.check.models import TINY, dummy_engine
+from baton.check.models import TINY, dummy_worker
 from baton.config.host import GB
 from baton.config.settings import Settings
+from baton.engine.assembly import Assembly
 from baton.engine.loop import Engine
 from baton.engine.request import Logprobs, Outputs, Request, Sampling
+from baton.kernels.device import QueuedDevice
 from baton.models.architecture import Architecture
 
 SMALL: dict[str, Any] = {
@@ -36,8 +38,13 @@ BLOCKS: dict[str, dict[str, Any]] = {
 }
 
 
-def small_engine(settings: Settings, model: Architecture = TINY, **flags: Any) -> Engine:
-    return dummy_engine(replace(settings, **SMALL | flags), model)
+def small_worker(settings: Settings, model: Architecture = TINY, **flags: Any) -> Assembly:
+    return dummy_worker(replace(settings, **SMALL | flags), model)
+
+
+def device_of(worker: Assembly) -> QueuedDevice:
+    assert isinstance(worker.arena.device, QueuedDevice)
+    return worker.arena.device
 
 
 def answers(engine: Engine, *rounds: Sequence[Request]) -> list[list[object]]:
@@ -60,21 +67,21 @@ def answers(engine: Engine, *rounds: Sequence[Request]) -> list[list[object]]:
 
 
 def model(settings: Settings, dtype: torch.dtype = torch.bfloat16, blocks: str = "llama") -> None:
-    dummy_engine(replace(settings, **SMALL), replace(TINY, **BLOCKS[blocks]), dtype)
+    dummy_worker(replace(settings, **SMALL), replace(TINY, **BLOCKS[blocks]), dtype)
 
 
 def graphs_change_nothing(settings: Settings) -> None:
     exact = replace(settings, enable_deterministic_inference=True)
-    replayed, launched = (
-        answers(small_engine(exact, disable_cuda_graph=off), REQUESTS) for off in (False, True)
-    )
-    require(replayed == launched, "answers differ under --disable-cuda-graph")
+    replaying, launching = (small_worker(exact, disable_cuda_graph=off) for off in (False, True))
+    require(device_of(replaying).graphs > device_of(launching).graphs == 0, "the flag is ignored")
+    same = answers(replaying.engine, REQUESTS) == answers(launching.engine, REQUESTS)
+    require(same, "answers differ under --disable-cuda-graph")
 
 
 def exact_answers_ignore_the_batch(settings: Settings) -> None:
     exact = replace(settings, enable_deterministic_inference=True)
-    alone = answers(small_engine(exact, disable_radix_cache=True), *zip(REQUESTS))
-    engine = small_engine(exact, chunked_prefill_size=21)
+    alone = answers(small_worker(exact, disable_radix_cache=True).engine, *zip(REQUESTS))
+    engine = small_worker(exact, chunked_prefill_size=21).engine
     require(answers(engine, REQUESTS, REQUESTS) == alone * 2, "answers differ in a batch")
     counts = engine.scheduler.counts
     ran = counts.batched_jobs > counts.steps and counts.split_prompts and counts.hit_tokens
@@ -83,11 +90,11 @@ def exact_answers_ignore_the_batch(settings: Settings) -> None:
 
 def offloading_changes_nothing(settings: Settings) -> None:
     exact, deep = replace(settings, enable_deterministic_inference=True), replace(TINY, layers=5)
-    held, offloaded = (
-        answers(small_engine(exact, deep, cpu_offload_gb=size / GB), REQUESTS[:1])
-        for size in (0, deep.layer_parameters)
-    )
-    require(held == offloaded, "answers differ under --cpu-offload-gb")
+    sizes = 0, deep.layer_parameters / GB
+    holding, offloading = (small_worker(exact, deep, cpu_offload_gb=size) for size in sizes)
+    require(device_of(offloading).forks > device_of(holding).forks == 0, "the flag is ignored")
+    same = answers(holding.engine, REQUESTS[:1]) == answers(offloading.engine, REQUESTS[:1])
+    require(same, "answers differ under --cpu-offload-gb")
 
 
 CASES = [
