@@ -5,6 +5,7 @@ that has stopped computing.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import logging
 import os
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.001
 PATIENCE_SECONDS = 0.25
+# Its calls keep the GIL. Were it let go between two steps, the event loop would send the last
+# step's outputs first, and the cores would wait for that.
+LIBC = ctypes.PyDLL(None)
 
 
 class Turns:
@@ -38,22 +42,21 @@ class Turns:
     def take(self) -> Iterator[None]:
         taken = self._wait_for(self._next) and self._wait_for(self._turn)
         if taken:
-            os.pwrite(self._turn, os.getpid().to_bytes(4), 0)
+            LIBC.pwrite(self._turn, os.getpid().to_bytes(4), ctypes.c_size_t(4), ctypes.c_long(0))
         elif not self._skipping:
             log.warning("the worker whose turn it is has stopped computing, so this one goes ahead")
-        fcntl.flock(self._next, fcntl.LOCK_UN)
+        LIBC.flock(self._next, fcntl.LOCK_UN)
         self.skipped += not taken
         self._skipping = not taken
         try:
             yield
         finally:
-            fcntl.flock(self._turn, fcntl.LOCK_UN)
+            LIBC.flock(self._turn, fcntl.LOCK_UN)
 
     def _wait_for(self, lock: int) -> bool:
         seen, deadline = None, 0.0
         while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if LIBC.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) == 0:
                 return True
             if time.monotonic() >= deadline:
                 progress = self._holders_progress()

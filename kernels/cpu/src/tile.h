@@ -56,7 +56,7 @@ BATON_OUTLINE void multiply_tile(const Product<X>& p, Index row, Index panel, Ah
     BATON_UNROLL
     for (int n = 0; n < P; n++) {
       // A single row is through its panels too soon for the next ones to be worth the cache.
-      if (R == 1) __builtin_prefetch(panels[n] + at + 8 * kPanel);
+      if (R == 1 && P > 1) __builtin_prefetch(panels[n] + at + 8 * kPanel);
       if (R > 1) __builtin_prefetch(reinterpret_cast<const char*>(next[n]) + ahead.at, 0, 2);
     }
     ahead.at += ahead.step;
@@ -98,8 +98,9 @@ template <class W, class X>
 void multiply_in_vectors(const Product<X>& p, Index rows, Index panels) {
   const Index tiles = ceil_div(rows, kTileRows), step = ceil_div(p.word_stride * 4, tiles);
   const Index small = rows / tiles, larger_tiles = rows % tiles;
-  // Fewer rows take more panels, to keep enough sums and memory streams in flight.
-  const Index most = panels_for(ceil_div(rows, tiles));
+  // Fewer rows take more panels, to keep enough sums and memory streams in flight. But in pairs,
+  // one sum keeps up with memory, which is fastest when it is read straight through.
+  const Index most = rows == 1 && kPerWord<X> == 2 ? 1 : panels_for(ceil_div(rows, tiles));
   for (Index panel = 0; panel < panels; panel += most) {
     for (Index tile = 0, row = 0; tile < tiles; tile++) {
       const Index count = small + (tile < larger_tiles);
