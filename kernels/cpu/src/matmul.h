@@ -10,6 +10,12 @@ namespace baton {
 constexpr Index kTaskRows = 96, kPassWords = 1024;
 // Rows and words are cut at multiples of this, as AMX needs.
 constexpr Index kGrain = 16;
+// `multiply` writes a multiple of this many rows.
+#ifdef __AMX_TILE__
+constexpr Index kWrittenRows = kGrain;
+#else
+constexpr Index kWrittenRows = 1;
+#endif
 
 // The size of the fewest even parts of n that are no larger than `most`.
 constexpr Index even_part(Index n, Index most, Index grain) {
@@ -56,6 +62,11 @@ void add_product(Program& program, Rows out, Input input, Index x_stride, Index 
   auto run = [=](Index task) {
     alignas(64) float sums[kTaskRows * kColumns];
     const auto [row, rows, first, panels] = (*cut)[task];
+    const Index column = first * kPanel;
+    // Whole tiles with no bias go straight to their place.
+    const bool direct = !bias && rows % kWrittenRows == 0 && column + panels * kPanel <= out.width;
+    float* to = direct ? out[row] + column : sums;
+    const Index stride = direct ? out.stride : kColumns;
     // A single row reads each weight once, so it gains nothing from short passes.
     for (Index word = 0, step = rows == 1 ? words : pass; word < words; word += step) {
       // Next comes this task's next pass, and after the last the next task's first.
@@ -66,14 +77,12 @@ void add_product(Program& program, Rows out, Input input, Index x_stride, Index 
       for (Index n = 0; n < kTilePanels; n++) starts[panels + n] = next + n * weight.words * kPanel;
       const X* x = input() + row * x_stride + word * kPerWord<W>;
       const Index length = std::min(step, words - word);
-      multiply<W, X>({x, x_stride, starts, kPanel, length, sums, kColumns, word > 0}, rows, panels);
+      multiply<W, X>({x, x_stride, starts, kPanel, length, to, stride, word > 0}, rows, panels);
     }
-    const Index column = first * kPanel;
-    for (Index r = 0; r < rows; r++) {
-      float* to = out[row + r] + column;
+    for (Index r = 0; !direct && r < rows; r++) {
       for_vectors(std::min(panels * kPanel, out.width - column), [&](Index i, Index left) {
         const Floats sum = load(sums + r * kColumns + i);
-        store(to + i, bias ? sum + load(bias + column + i, left) : sum, left);
+        store(out[row + r] + column + i, bias ? sum + load(bias + column + i, left) : sum, left);
       });
     }
   };
