@@ -17,7 +17,7 @@ from baton.kernels.device import HOST, Action
 from baton.kernels.ops import Activation
 
 # Raised whenever a kernel's rounding changes.
-KERNEL_VERSION = 3
+KERNEL_VERSION = 4
 PANEL = 16
 
 

@@ -15,10 +15,9 @@ struct Run {
   Index row, tokens, head;
 };
 
-// For each row of a run, weighted sums of values and their normaliser.
+// For each row of a run: weighted sums of values, the largest score, and the sum of the weights.
 struct Partial {
-  float* sums;
-  Mass* masses;
+  float *sums, *peaks, *totals;
 };
 
 template <class T>
@@ -38,10 +37,11 @@ class Attention {
 
   Index group() const { return group_; }
   Index segments(Run run) const { return ceil_div(first(run) + run.tokens, kSegment); }
-  Index partial_size(Run run) const { return round_up(rows(run) * (padded_ + 2), kPanel); }
+  Index partial_size(Run run) const { return rows(run) * padded_ + 2 * lanes(run); }
 
   Partial partial_at(float* memory, Run run) const {
-    return {memory, reinterpret_cast<Mass*>(memory + rows(run) * padded_)};
+    float* peaks = memory + rows(run) * padded_;
+    return {memory, peaks, peaks + lanes(run)};
   }
 
   const X* queries(Run run) const {
@@ -68,7 +68,7 @@ class Attention {
                                dim_ / kPerWord<T>, scores, kSegment, false},
                               count, ceil_div(length, kPanel));
     X* weights = reinterpret_cast<X*>(scores);
-    exponentiate(weights, scores, scale_, part.masses + from, count, visible);
+    exponentiate(weights, scores, scale_, part.peaks + from, part.totals + from, count, visible);
 
     // First the keys that all rows see, then each token's own: a masked value is never read.
     auto add_values = [&](Index r, Index rows, Index begin, Index end) {
@@ -86,22 +86,15 @@ class Attention {
   void merge(Run run, PartOf part_of) const {
     thread_local Scratch scratch;
     const Partial all = partial_at(scratch.at_least<float>(partial_size(run)), run);
-    std::fill_n(all.sums, rows(run) * padded_, 0.f);
-    std::fill_n(all.masses, rows(run), Mass{-INFINITY, 0});
+    std::fill_n(all.sums, partial_size(run), 0.f);
+    std::fill_n(all.peaks, lanes(run), -INFINITY);
     for (Index n = 0; n < segments(run); n++) {
       const Partial part = part_of(n);
-      for (Index r = first_row(run, n); r < rows(run); r++) {
-        const Mass mass = all.masses[r], next = part.masses[r];
-        const float peak = std::max(mass.peak, next.peak);
-        const Floats scales = exp2_of_negative((Floats{mass.peak, next.peak} - peak) * scale_);
-        const float earlier = scales[0], later = scales[1];
-        all.masses[r] = {peak, mass.total * earlier + next.total * later};
-        for (Index i = r * padded_, end = i + padded_; i < end; i += kLanes)
-          store(all.sums + i, load(all.sums + i) * earlier + load(part.sums + i) * later);
-      }
+      for (Index r = first_row(run, n); r < rows(run); r += kLanes)
+        add_rows(all, part, r, std::min(kLanes, rows(run) - r));
     }
     for_rows(out_, run, [&](Index r, float* result) {
-      const float *sums = all.sums + r * padded_, scale = 1 / all.masses[r].total;
+      const float *sums = all.sums + r * padded_, scale = 1 / all.totals[r];
       for (Index i = 0; i < dim_; i++) result[i] = sums[sum_slot<T>(i)] * scale;
     });
   }
@@ -109,6 +102,24 @@ class Attention {
  private:
   Index first(Run run) const { return batch_.positions[run.row]; }
   Index rows(Run run) const { return run.tokens * group_; }
+  // With room to read a whole vector from any row.
+  Index lanes(Run run) const { return round_up(rows(run), kPanel) + kPanel; }
+
+  // Adds up to a vector of rows. The lanes past them are never used.
+  void add_rows(Partial all, Partial part, Index row, Index count) const {
+    const Floats old = load(all.peaks + row), next = load(part.peaks + row);
+    const Floats peak = larger(next, old);
+    const Floats earlier = exp2_of_negative((old - peak) * scale_);
+    const Floats later = exp2_of_negative((next - peak) * scale_);
+    store(all.peaks + row, peak);
+    store(all.totals + row, load(all.totals + row) * earlier + load(part.totals + row) * later);
+    const Index width = padded_;
+    for (Index r = 0, i = row * width; r < count; r++) {
+      const Floats a = splat(earlier[r]), b = splat(later[r]);
+      for (Index end = i + width; i < end; i += kLanes)
+        store(all.sums + i, multiply_add(load(all.sums + i), a, load(part.sums + i) * b));
+    }
+  }
 
   Index first_row(Run run, Index segment) const {
     return std::max<Index>(0, segment * kSegment - first(run)) * group_;

@@ -5,7 +5,7 @@
 
 namespace baton {
 
-constexpr Index kSegment = 128;
+constexpr Index kSegment = 256;
 // Values are read two vectors at a time, which is one load of bfloat16 pairs.
 constexpr Index kSpan = 2 * kLanes;
 
@@ -119,16 +119,11 @@ struct Segment {
   }
 };
 
-// A softmax's normaliser, as its largest score and the sum of its weights.
-struct Mass {
-  float peak, total;
-};
-
 // Turns each row's first visible(r) scores into weights of 2^(scale * (score - largest)), which may
 // take the scores' place. The later ones may be anything, NaN too. All peaks come first, so that
 // no row waits for its own.
 template <class X, class Visible>
-void exponentiate(X* weights, float* scores, float scale, Mass* masses, Index rows,
+void exponentiate(X* weights, float* scores, float scale, float* peaks, float* totals, Index rows,
                   Visible visible) {
   for (Index r = 0; r < rows; r++) {
     float* row = scores + r * kSegment;
@@ -137,11 +132,11 @@ void exponentiate(X* weights, float* scores, float scale, Mass* masses, Index ro
     Floats even = splat(-INFINITY), odd = even;
     for (Index i = 0; i < padded; i += 2 * kLanes)
       even = larger(load(row + i), even), odd = larger(load(row + i + kLanes), odd);
-    masses[r].peak = largest_lane(larger(even, odd));
+    peaks[r] = largest_lane(larger(even, odd));
   }
   for (Index r = 0; r < rows; r++) {
     float* row = scores + r * kSegment;
-    const Floats peak = splat(masses[r].peak);
+    const Floats peak = splat(peaks[r]);
     Floats total{};
     for (Index i = 0, n = visible(r); i < n; i += 2 * kLanes) {
       Floats even = exp2_of_negative((load(row + i) - peak) * scale);
@@ -149,7 +144,7 @@ void exponentiate(X* weights, float* scores, float scale, Mass* masses, Index ro
       store_two(weights + r * kSegment + i, even, odd);
       total += even + odd;
     }
-    masses[r].total = sum_lanes(total);
+    totals[r] = sum_lanes(total);
   }
 }
 
