@@ -8,7 +8,7 @@ from baton.kernels.buffers import LayerCache, Scoring
 from baton.kernels.reference.ops import ReferenceOps
 from tests.rig.tensors import batch_of, blank, call, noise, rows_of
 
-LENGTHS = (300, 1, 129)
+LENGTHS = (530, 1, 257)  # Three segments of keys, and one key past the first.
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
@@ -18,11 +18,11 @@ def attend(writer, reader, dtype, heads=(6, 2, 64), page_size=16, chunk=1000, ch
     pages = -(-max(LENGTHS) // page_size)
     table = torch.randperm(3 * pages, dtype=torch.int32).view(3, pages)
     pool = torch.full((3 * pages, kv_heads, 2, 2, page_size, dim), torch.nan, dtype=dtype)
-    cache, rope = LayerCache(pool[:, :, 1], table, "cpu-1"), noise(300, dim, seed=1).clamp(-1, 1)
-    inputs = noise(3, 300, (query_heads + 2 * kv_heads) * dim)
+    cache, rope = LayerCache(pool[:, :, 1], table, "cpu-1"), noise(530, dim, seed=1).clamp(-1, 1)
+    inputs = noise(3, 530, (query_heads + 2 * kv_heads) * dim)
     if change:
         change(inputs)
-    outputs = torch.zeros(3, 300, query_heads * dim)
+    outputs = torch.zeros(3, 530, query_heads * dim)
     for start in range(0, max(LENGTHS), chunk):
         spans = [range(start, min(start + chunk, length)) for length in LENGTHS]
         seats = [seat for seat, span in enumerate(spans) for _ in span]
@@ -65,7 +65,7 @@ def test_attention_matches_the_reference_and_shares_its_pages(native, dtype, hea
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("chunk", "page_size", "threads"), [(1, 16, 1), (1, 16, 2), (3, 16, 4), (7, 1, 3), (130, 48, 2)]
+    ("chunk", "page_size", "threads"), [(1, 16, 1), (1, 16, 2), (3, 16, 4), (7, 1, 3), (260, 48, 2)]
 )
 def test_bits_depend_on_neither_chunks_nor_pages_nor_threads(
     native, dtype, chunk, page_size, threads

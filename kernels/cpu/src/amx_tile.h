@@ -9,6 +9,8 @@
 namespace baton {
 
 constexpr Index kMatrixTile = 16;
+template <>
+constexpr Index kWrittenRows<BFloat16> = kMatrixTile;
 
 // Registers 0 to 3 hold sums, 4 and 5 rows, 6 and 7 panels. The intrinsics take only literals.
 template <bool TwoDown, bool TwoAcross>

@@ -10,12 +10,6 @@ namespace baton {
 constexpr Index kTaskRows = 96, kPassWords = 1024;
 // Rows and words are cut at multiples of this, as AMX needs.
 constexpr Index kGrain = 16;
-// `multiply` writes a multiple of this many rows.
-#ifdef __AMX_TILE__
-constexpr Index kWrittenRows = kGrain;
-#else
-constexpr Index kWrittenRows = 1;
-#endif
 
 // The size of the fewest even parts of n that are no larger than `most`.
 constexpr Index even_part(Index n, Index most, Index grain) {
@@ -64,7 +58,8 @@ void add_product(Program& program, Rows out, Input input, Index x_stride, Index 
     const auto [row, rows, first, panels] = (*cut)[task];
     const Index column = first * kPanel;
     // Whole tiles with no bias go straight to their place.
-    const bool direct = !bias && rows % kWrittenRows == 0 && column + panels * kPanel <= out.width;
+    const bool direct =
+        !bias && rows % kWrittenRows<X> == 0 && column + panels * kPanel <= out.width;
     float* to = direct ? out[row] + column : sums;
     const Index stride = direct ? out.stride : kColumns;
     // A single row reads each weight once, so it gains nothing from short passes.

@@ -116,6 +116,10 @@ void multiply_in_vectors(const Product<X>& p, Index rows, Index panels) {
   }
 }
 
+// `multiply` writes a multiple of this many rows.
+template <class X>
+constexpr Index kWrittenRows = 1;
+
 // For packed weights, which are padded as matrix instructions need.
 template <class W, class X>
 void multiply(const Product<X>& p, Index rows, Index panels) {
