@@ -21,7 +21,7 @@ def linear(ops, x, weight, bias):
 @DTYPES
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
-    "shape", [(1, 2, 1), (5, 72, 100), (101, 34, 300), (7, 2100, 50), (33, 800, 40)]
+    "shape", [(1, 2, 1), (5, 72, 100), (101, 34, 300), (7, 2100, 50), (33, 800, 40), (32, 2100, 70)]
 )
 def test_linear_is_the_float32_product(native, dtype, biased, shape):
     count, inputs, outputs = shape
