@@ -35,6 +35,8 @@ class Client:
         logprobs: int | None = None,
         rid: str = "",
         cache_salt: str = "",
+        priority: int | None = None,
+        routing_key: str = "",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         **sampling: Any,
@@ -51,6 +53,8 @@ class Client:
             logprobs=None if logprobs is None else LogprobOptions(top=logprobs),
             rid=rid,
             cache_salt=cache_salt,
+            priority=priority,
+            routing_key=routing_key,
         )
         call = self._stub.Generate(request, metadata=self._metadata)
         try:

@@ -55,10 +55,15 @@ class Submit(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
-    SOURCE_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    ROUTING_KEY_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Never used twice on one stream."""
     cache_salt: _builtins.str
+    priority: _builtins.int
+    """A larger one goes first."""
+    routing_key: _builtins.str
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -76,8 +81,8 @@ class Submit(_message.Message):
         """Absent when no log-probabilities are wanted."""
 
     @_builtins.property
-    def source(self) -> Global___Source:
-        """Absent when the worker is to compute the prompt itself."""
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]:
+        """Asked in order. The worker computes what none of them, and none of its tiers, delivers."""
 
     def __init__(
         self,
@@ -88,11 +93,13 @@ class Submit(_message.Message):
         sampling: _generation_pb2.SamplingParams | None = ...,
         logprobs: _generation_pb2.LogprobOptions | None = ...,
         cache_salt: _builtins.str = ...,
-        source: Global___Source | None = ...,
+        sources: _abc.Iterable[Global___Source] | None = ...,
+        priority: _builtins.int = ...,
+        routing_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "sampling", b"sampling", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "routing_key", b"routing_key", "sampling", b"sampling", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,22 +113,119 @@ class Source(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_PAGES_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     min_tokens: _builtins.int
     """A worker that holds a prefix of the prompt, and lacks fewer tokens than this, does not ask."""
+    cached_pages: _builtins.int
+    """If set, it is asked only for pages before this one, and has no leave to compute them."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         min_tokens: _builtins.int = ...,
+        cached_pages: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages", "cached_pages", b"cached_pages"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages", "address", b"address", "cached_pages", b"cached_pages", "min_tokens", b"min_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cached_pages: _TypeAlias = _typing.Literal["cached_pages"]  # noqa: Y015
+    _WhichOneofArgType__cached_pages: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cached_pages) -> _WhichOneofReturnType__cached_pages | None: ...
+
+Global___Source: _TypeAlias = Source  # noqa: Y015
+
+@_typing.final
+class KeepRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
+    PIN_SECONDS_FIELD_NUMBER: _builtins.int
+    cache_salt: _builtins.str
+    pin_seconds: _builtins.float
+    """0 pins nothing. A pin replaces one on the same pages."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        cache_salt: _builtins.str = ...,
+        sources: _abc.Iterable[Global___Source] | None = ...,
+        pin_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "min_tokens", b"min_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "pin_seconds", b"pin_seconds", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Source: _TypeAlias = Source  # noqa: Y015
+Global___KeepRequest: _TypeAlias = KeepRequest  # noqa: Y015
+
+@_typing.final
+class KeepResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REUSE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def reuse(self) -> Global___Reuse: ...
+    def __init__(
+        self,
+        *,
+        reuse: Global___Reuse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reuse", b"reuse"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reuse", b"reuse"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KeepResponse: _TypeAlias = KeepResponse  # noqa: Y015
+
+@_typing.final
+class ReleaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_HASH_FIELD_NUMBER: _builtins.int
+    page_hash: _builtins.bytes
+    """The hash of the pin's last page."""
+    def __init__(
+        self,
+        *,
+        page_hash: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_hash", b"page_hash"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGES_FIELD_NUMBER: _builtins.int
+    pages: _builtins.int
+    """0 if there was no such pin."""
+    def __init__(
+        self,
+        *,
+        pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseResponse: _TypeAlias = ReleaseResponse  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
@@ -250,20 +354,26 @@ class Reuse(_message.Message):
     DEVICE_TOKENS_FIELD_NUMBER: _builtins.int
     PEER_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    STORAGE_TOKENS_FIELD_NUMBER: _builtins.int
     device_tokens: _builtins.int
-    """Prompt tokens that no worker computed for this request: held here, and held by the source."""
+    """Prompt tokens that no worker computed for this request, by where they were found."""
     peer_tokens: _builtins.int
     preemptions: _builtins.int
+    host_tokens: _builtins.int
+    storage_tokens: _builtins.int
     def __init__(
         self,
         *,
         device_tokens: _builtins.int = ...,
         peer_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        storage_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_tokens", b"device_tokens", "peer_tokens", b"peer_tokens", "preemptions", b"preemptions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_tokens", b"device_tokens", "host_tokens", b"host_tokens", "peer_tokens", b"peer_tokens", "preemptions", b"preemptions", "storage_tokens", b"storage_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

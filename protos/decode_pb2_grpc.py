@@ -39,6 +39,16 @@ class DecodeStub:
                 request_serializer=baton_dot_protos_dot_decode__pb2.Command.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_decode__pb2.Step.FromString,
                 _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/baton.v1.Decode/Keep',
+                request_serializer=baton_dot_protos_dot_decode__pb2.KeepRequest.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_decode__pb2.KeepResponse.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/baton.v1.Decode/Release',
+                request_serializer=baton_dot_protos_dot_decode__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_decode__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -51,6 +61,20 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Keep(self, request, context):
+        """Brings a prompt's whole pages into the pool, as a request would, and may pin them there.
+        RESOURCE_EXHAUSTED: they do not fit beside the other pins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +82,16 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=baton_dot_protos_dot_decode__pb2.Command.FromString,
                     response_serializer=baton_dot_protos_dot_decode__pb2.Step.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=baton_dot_protos_dot_decode__pb2.KeepRequest.FromString,
+                    response_serializer=baton_dot_protos_dot_decode__pb2.KeepResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=baton_dot_protos_dot_decode__pb2.ReleaseRequest.FromString,
+                    response_serializer=baton_dot_protos_dot_decode__pb2.ReleaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +121,60 @@ class Decode:
             '/baton.v1.Decode/Run',
             baton_dot_protos_dot_decode__pb2.Command.SerializeToString,
             baton_dot_protos_dot_decode__pb2.Step.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Decode/Keep',
+            baton_dot_protos_dot_decode__pb2.KeepRequest.SerializeToString,
+            baton_dot_protos_dot_decode__pb2.KeepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Decode/Release',
+            baton_dot_protos_dot_decode__pb2.ReleaseRequest.SerializeToString,
+            baton_dot_protos_dot_decode__pb2.ReleaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,12 +33,22 @@ class DecodeStub:
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Run: _grpc.StreamStreamMultiCallable[_decode_pb2.Command, _decode_pb2.Step]
     """One stream for each router carries all of its requests. When it closes, they are aborted."""
+    Keep: _grpc.UnaryUnaryMultiCallable[_decode_pb2.KeepRequest, _decode_pb2.KeepResponse]
+    """Brings a prompt's whole pages into the pool, as a request would, and may pin them there.
+    RESOURCE_EXHAUSTED: they do not fit beside the other pins.
+    """
+    Release: _grpc.UnaryUnaryMultiCallable[_decode_pb2.ReleaseRequest, _decode_pb2.ReleaseResponse]
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Run: _aio.StreamStreamMultiCallable[_decode_pb2.Command, _decode_pb2.Step]  # type: ignore[assignment]
     """One stream for each router carries all of its requests. When it closes, they are aborted."""
+    Keep: _aio.UnaryUnaryMultiCallable[_decode_pb2.KeepRequest, _decode_pb2.KeepResponse]  # type: ignore[assignment]
+    """Brings a prompt's whole pages into the pool, as a request would, and may pin them there.
+    RESOURCE_EXHAUSTED: they do not fit beside the other pins.
+    """
+    Release: _aio.UnaryUnaryMultiCallable[_decode_pb2.ReleaseRequest, _decode_pb2.ReleaseResponse]  # type: ignore[assignment]
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +58,22 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.Step], _abc.AsyncIterator[_decode_pb2.Step]]:
         """One stream for each router carries all of its requests. When it closes, they are aborted."""
+
+    @_abc_1.abstractmethod
+    def Keep(
+        self,
+        request: _decode_pb2.KeepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.KeepResponse, _abc.Awaitable[_decode_pb2.KeepResponse]]:
+        """Brings a prompt's whole pages into the pool, as a request would, and may pin them there.
+        RESOURCE_EXHAUSTED: they do not fit beside the other pins.
+        """
+
+    @_abc_1.abstractmethod
+    def Release(
+        self,
+        request: _decode_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.ReleaseResponse, _abc.Awaitable[_decode_pb2.ReleaseResponse]]: ...
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -42,16 +42,22 @@ class Status(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     THROUGHPUT_FIELD_NUMBER: _builtins.int
+    REQUEST_TOKENS_FIELD_NUMBER: _builtins.int
+    PACES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
-    """Tokens of admitted and waiting requests that are still to be computed."""
+    """Prompt tokens of admitted and waiting requests that it expects to compute itself."""
     throughput: _builtins.float
     """Output tokens per second, lately."""
+    request_tokens: _builtins.int
+    """All tokens of those requests."""
     @_builtins.property
     def description(self) -> Global___Description:
         """In the first message only."""
 
+    @_builtins.property
+    def paces(self) -> Global___Paces: ...
     def __init__(
         self,
         *,
@@ -60,14 +66,51 @@ class Status(_message.Message):
         waiting: _builtins.int = ...,
         backlog_tokens: _builtins.int = ...,
         throughput: _builtins.float = ...,
+        request_tokens: _builtins.int = ...,
+        paces: Global___Paces | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "paces", b"paces"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "description", b"description", "running", b"running", "throughput", b"throughput", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "description", b"description", "paces", b"paces", "request_tokens", b"request_tokens", "running", b"running", "throughput", b"throughput", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class Paces(_message.Message):
+    """Seconds, as measured lately; 0 for what has not happened yet."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTE_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    STORAGE_FIELD_NUMBER: _builtins.int
+    PEER_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    compute: _builtins.float
+    """For a token: to compute it in a prompt, and to get its KV from there."""
+    host: _builtins.float
+    storage: _builtins.float
+    peer: _builtins.float
+    step: _builtins.float
+    """For a step that only decodes."""
+    def __init__(
+        self,
+        *,
+        compute: _builtins.float = ...,
+        host: _builtins.float = ...,
+        storage: _builtins.float = ...,
+        peer: _builtins.float = ...,
+        step: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute", b"compute", "host", b"host", "peer", b"peer", "step", b"step", "storage", b"storage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Paces: _TypeAlias = Paces  # noqa: Y015
 
 @_typing.final
 class Description(_message.Message):
@@ -120,6 +163,9 @@ class WorkerInfo(_message.Message):
     CACHES_PREFIXES_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     CHUNKED_PREFILL_SIZE_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    STORAGE_BACKEND_FIELD_NUMBER: _builtins.int
+    STORAGE_ID_FIELD_NUMBER: _builtins.int
     pool_tokens: _builtins.int
     pool_bytes: _builtins.int
     weight_bytes: _builtins.int
@@ -134,6 +180,10 @@ class WorkerInfo(_message.Message):
     """"cpu", or such as "cuda:0 (NVIDIA H100)"."""
     chunked_prefill_size: _builtins.int
     """Tokens in a step; -1 if prompts are never split."""
+    host_tokens: _builtins.int
+    """0 and empty without these tiers. Workers with one storage_id see the same stored pages."""
+    storage_backend: _builtins.str
+    storage_id: _builtins.str
     @_builtins.property
     def page_format(self) -> Global___PageFormat: ...
     @_builtins.property
@@ -152,10 +202,13 @@ class WorkerInfo(_message.Message):
         caches_prefixes: _builtins.bool = ...,
         device: _builtins.str = ...,
         chunked_prefill_size: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        storage_backend: _builtins.str = ...,
+        storage_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "page_format", b"page_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches_prefixes", b"caches_prefixes", "chunked_prefill_size", b"chunked_prefill_size", "device", b"device", "kv_transport", b"kv_transport", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caches_prefixes", b"caches_prefixes", "chunked_prefill_size", b"chunked_prefill_size", "device", b"device", "host_tokens", b"host_tokens", "kv_transport", b"kv_transport", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "storage_backend", b"storage_backend", "storage_id", b"storage_id", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -333,3 +386,33 @@ class FlushCacheResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FlushCacheResponse: _TypeAlias = FlushCacheResponse  # noqa: Y015
+
+@_typing.final
+class ClearStorageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearStorageRequest: _TypeAlias = ClearStorageRequest  # noqa: Y015
+
+@_typing.final
+class ClearStorageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearStorageResponse: _TypeAlias = ClearStorageResponse  # noqa: Y015

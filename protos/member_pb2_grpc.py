@@ -50,6 +50,11 @@ class MemberStub:
                 request_serializer=baton_dot_protos_dot_member__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_member__pb2.FlushCacheResponse.FromString,
                 _registered_method=True)
+        self.ClearStorage = channel.unary_unary(
+                '/baton.v1.Member/ClearStorage',
+                request_serializer=baton_dot_protos_dot_member__pb2.ClearStorageRequest.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_member__pb2.ClearStorageResponse.FromString,
+                _registered_method=True)
 
 
 class MemberServicer:
@@ -71,7 +76,14 @@ class MemberServicer:
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Empties the prefix cache. FAILED_PRECONDITION while requests are running.
+        """Empties the pool and the host tier, pins too. FAILED_PRECONDITION while requests are running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearStorage(self, request, context):
+        """Deletes this model's pages from the worker's storage tier, if it has one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -94,6 +106,11 @@ def add_MemberServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=baton_dot_protos_dot_member__pb2.FlushCacheRequest.FromString,
                     response_serializer=baton_dot_protos_dot_member__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'ClearStorage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearStorage,
+                    request_deserializer=baton_dot_protos_dot_member__pb2.ClearStorageRequest.FromString,
+                    response_serializer=baton_dot_protos_dot_member__pb2.ClearStorageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +195,33 @@ class Member:
             '/baton.v1.Member/FlushCache',
             baton_dot_protos_dot_member__pb2.FlushCacheRequest.SerializeToString,
             baton_dot_protos_dot_member__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearStorage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Member/ClearStorage',
+            baton_dot_protos_dot_member__pb2.ClearStorageRequest.SerializeToString,
+            baton_dot_protos_dot_member__pb2.ClearStorageResponse.FromString,
             options,
             channel_credentials,
             insecure,

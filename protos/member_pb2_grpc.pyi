@@ -39,7 +39,9 @@ class MemberStub:
     """
     Metrics: _grpc.UnaryUnaryMultiCallable[_member_pb2.MetricsRequest, _member_pb2.MetricsResponse]
     FlushCache: _grpc.UnaryUnaryMultiCallable[_member_pb2.FlushCacheRequest, _member_pb2.FlushCacheResponse]
-    """Empties the prefix cache. FAILED_PRECONDITION while requests are running."""
+    """Empties the pool and the host tier, pins too. FAILED_PRECONDITION while requests are running."""
+    ClearStorage: _grpc.UnaryUnaryMultiCallable[_member_pb2.ClearStorageRequest, _member_pb2.ClearStorageResponse]
+    """Deletes this model's pages from the worker's storage tier, if it has one."""
 
 @_typing.type_check_only
 class MemberAsyncStub(MemberStub):
@@ -52,7 +54,9 @@ class MemberAsyncStub(MemberStub):
     """
     Metrics: _aio.UnaryUnaryMultiCallable[_member_pb2.MetricsRequest, _member_pb2.MetricsResponse]  # type: ignore[assignment]
     FlushCache: _aio.UnaryUnaryMultiCallable[_member_pb2.FlushCacheRequest, _member_pb2.FlushCacheResponse]  # type: ignore[assignment]
-    """Empties the prefix cache. FAILED_PRECONDITION while requests are running."""
+    """Empties the pool and the host tier, pins too. FAILED_PRECONDITION while requests are running."""
+    ClearStorage: _aio.UnaryUnaryMultiCallable[_member_pb2.ClearStorageRequest, _member_pb2.ClearStorageResponse]  # type: ignore[assignment]
+    """Deletes this model's pages from the worker's storage tier, if it has one."""
 
 class MemberServicer(metaclass=_abc_1.ABCMeta):
     """Served by the tokenizer, prefill and decode services."""
@@ -80,6 +84,14 @@ class MemberServicer(metaclass=_abc_1.ABCMeta):
         request: _member_pb2.FlushCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_member_pb2.FlushCacheResponse, _abc.Awaitable[_member_pb2.FlushCacheResponse]]:
-        """Empties the prefix cache. FAILED_PRECONDITION while requests are running."""
+        """Empties the pool and the host tier, pins too. FAILED_PRECONDITION while requests are running."""
+
+    @_abc_1.abstractmethod
+    def ClearStorage(
+        self,
+        request: _member_pb2.ClearStorageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_member_pb2.ClearStorageResponse, _abc.Awaitable[_member_pb2.ClearStorageResponse]]:
+        """Deletes this model's pages from the worker's storage tier, if it has one."""
 
 def add_MemberServicer_to_server(servicer: MemberServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

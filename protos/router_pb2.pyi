@@ -58,11 +58,17 @@ class GenerateRequest(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     RID_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    ROUTING_KEY_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     rid: _builtins.str
     """The request's id, for Abort and the logs. Made up when empty."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only under the same salt."""
+    priority: _builtins.int
+    """Counts under --enable-priority-scheduling."""
+    routing_key: _builtins.str
+    """Requests with one key go to one worker, unless it is much busier than others."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -81,13 +87,20 @@ class GenerateRequest(_message.Message):
         logprobs: _generation_pb2.LogprobOptions | None = ...,
         rid: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
+        priority: _builtins.int | None = ...,
+        routing_key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "prompt", b"prompt", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "prompt", b"prompt", "rid", b"rid", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "cache_salt", b"cache_salt", "chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "priority", b"priority", "prompt", b"prompt", "rid", b"rid", "routing_key", b"routing_key", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["chat", "text", "input_ids"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015

@@ -1,6 +1,6 @@
-"""Draws a row for each workload: the servers' rates, and their latencies' distributions."""
+"""Draws servers' rates and the distributions of their latencies, and the simulator's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,18 @@ def save_plot(path: Path, comparisons: Sequence[Comparison]) -> None:
         for comparison, (bars, *curves) in zip(comparisons, grid, strict=True):
             draw_rates(bars, comparison)
             draw_latencies(curves, comparison)
+        page.savefig(path)
+
+
+def save_bars(path: Path, title: str, charts: Mapping[str, Mapping[str, float]]) -> None:
+    with rc_context({"text.parse_math": False}), writing(path):
+        page = Figure(figsize=(14, 3), layout="constrained")
+        page.suptitle(printable(title))
+        for axes, (unit, bars) in zip(page.subplots(1, len(charts)), charts.items(), strict=True):
+            labels = [f"{name}\n{figure(value)}" for name, value in bars.items()]
+            axes.barh(labels, list(bars.values()), color=[f"C{n}" for n in range(len(bars))])
+            axes.invert_yaxis()
+            axes.set(xlabel=unit)
         page.savefig(path)
 
 

@@ -1,10 +1,12 @@
 """Shows progress and tables, and writes JSON."""
 
 import contextlib
+import importlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rich import box
@@ -118,6 +120,17 @@ def check_writable(path: Path | None) -> None:
         path.open("a").close()
         if is_new:
             path.resolve().unlink()
+
+
+def load_plots(path: Path) -> ModuleType:
+    """Before a run, so that none is lost for want of its plot."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise StartupError(f"--plot {path}: the name must end in .png, .svg or .pdf")
+    check_writable(path)
+    try:
+        return importlib.import_module("baton.bench.plot")
+    except ImportError as error:
+        raise StartupError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
 
 
 def write_json(path: Path | None, command: str, results: Mapping[str, Any]) -> None:

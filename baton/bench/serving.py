@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import aiohttp
 import numpy as np
@@ -27,7 +26,7 @@ def serving(flags: Namespace) -> int:
     if len(dict(flags.base_url)) < len(flags.base_url):
         raise StartupError("--base-url: two servers have one name; give each as NAME=URL")
     report.check_writable(flags.output_file)
-    save_plot = flags.plot and load_plotter(flags.plot)
+    plots = flags.plot and report.load_plots(flags.plot)
     if flags.seed is None:
         flags.seed = secrets.randbits(48)
     servers, comparisons = asyncio.run(compare_all(flags, chosen_workloads(flags)))
@@ -44,20 +43,9 @@ def serving(flags: Namespace) -> int:
         },
     }
     report.write_json(flags.output_file, "serving", results)
-    if save_plot:
-        save_plot(flags.plot, comparisons)
+    if plots:
+        plots.save_plot(flags.plot, comparisons)
     return int(any(comparison.failed for comparison in comparisons))
-
-
-def load_plotter(path: Path) -> Callable[[Path, Sequence[Comparison]], None]:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise StartupError(f"--plot {path}: the name must end in .png, .svg or .pdf")
-    report.check_writable(path)
-    try:
-        from baton.bench.plot import save_plot
-    except ImportError as error:
-        raise StartupError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
-    return save_plot
 
 
 def chosen_workloads(flags: Namespace) -> list[Workload]:

@@ -33,14 +33,14 @@ class PageHasher:
     def __init__(self, page_format: PageFormat) -> None:
         self.page_size = page_format.page_size
         self._page = struct.Struct(f"<{self.page_size}I")
-        self._root = b""
+        self.fingerprint = b""
         for name, value in asdict(page_format).items():
-            self._root = link(self._root, name.encode(), str(value).encode())
+            self.fingerprint = link(self.fingerprint, name.encode(), str(value).encode())
 
     def extend(self, hashes: list[bytes], tokens: Sequence[int], salt: str) -> list[bytes]:
         """Appends the hashes of the whole pages of `tokens` that `hashes` does not cover yet."""
         size = self.page_size
-        parent = hashes[-1] if hashes else link(self._root, b"salt", salt.encode())
+        parent = hashes[-1] if hashes else link(self.fingerprint, b"salt", salt.encode())
         for start in range(len(hashes) * size, len(tokens) - size + 1, size):
             parent = link(parent, b"tokens", self._page.pack(*tokens[start : start + size]))
             hashes.append(parent)

@@ -2,13 +2,27 @@
 
 The cache is a radix tree with one page on each edge. A page's hash covers its whole path, so a
 node is found by its hash alone. Whoever holds a page holds its ancestors, and lets go from the
-leaf up; so the least recently used page is a leaf.
+leaf up; so the least recently used page is a leaf. A hit on a page is a hit on its ancestors, so
+the same goes for the least frequently used one.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
+from typing import NamedTuple
+
+from baton.config.settings import Eviction
+
+# Under `lfu`, pages with 0, 1, 2-3, 4-7... hits share a rank, in which the oldest goes first.
+RANKS = 16
+
+
+class Label(NamedTuple):
+    """What a page's hash was made from."""
+
+    parent: bytes | None
+    tokens: Sequence[int]
 
 
 @dataclass(eq=False, slots=True)
@@ -17,17 +31,27 @@ class Page:
     holders: int = 1
     # Known once the page is full of confirmed tokens.
     hash: bytes | None = None
+    # It changes only while the page is held.
+    hits: int = 0
+    # Kept only where it is published.
+    label: Label | None = None
+
+
+# Is told that a page has entered a tier, or has left it.
+Watcher = Callable[[Page, bool], None]
 
 
 class RadixCache:
-    def __init__(self, capacity: int, groups: int) -> None:
+    def __init__(self, capacity: int, groups: int, eviction: Eviction = "lru") -> None:
         self.capacity = capacity
-        self.on_change: Callable[[bytes, bool], None] = lambda page_hash, cached: None
+        self.watchers: list[Watcher] = []
         self.cached: dict[bytes, Page] = {}
         self._groups = groups
         # Blocks that were used before come first, so that the pool touches as little as it can.
         self._free_blocks = list(reversed(range(capacity * groups)))
-        self._evictable: OrderedDict[bytes, Page] = OrderedDict()
+        self._evictable: list[OrderedDict[bytes, Page]] = [
+            OrderedDict() for _ in range(RANKS if eviction == "lfu" else 1)
+        ]
 
     @property
     def free(self) -> int:
@@ -35,7 +59,7 @@ class RadixCache:
 
     @property
     def evictable(self) -> int:
-        return len(self._evictable)
+        return sum(map(len, self._evictable))
 
     @property
     def available(self) -> int:
@@ -44,6 +68,10 @@ class RadixCache:
     def match(self, hashes: Iterable[bytes]) -> list[Page]:
         """The longest cached prefix. It may be evicted unless it is then held."""
         return [self.cached[key] for key in takewhile(self.cached.__contains__, hashes)]
+
+    def victims(self) -> Iterator[Page]:
+        """In the order in which they would be evicted."""
+        return chain.from_iterable(rank.values() for rank in self._evictable)
 
     def allocate(self, count: int) -> list[Page]:
         assert count <= self.available
@@ -56,13 +84,14 @@ class RadixCache:
         """If two requests have computed the same page, the first one's is cached."""
         page.hash = page_hash
         if self.cached.setdefault(page_hash, page) is page:
-            self.on_change(page_hash, True)
+            for watcher in self.watchers:
+                watcher(page, True)
 
     def hold(self, pages: Iterable[Page]) -> None:
         for page in pages:
             if page.holders == 0:
                 assert page.hash is not None
-                del self._evictable[page.hash]
+                del self._rank(page)[page.hash]
             page.holders += 1
 
     def release(self, path: Sequence[Page]) -> None:
@@ -80,15 +109,20 @@ class RadixCache:
             if cached is not page:
                 self._free_blocks += page.blocks
             if cached.holders == 0:
-                self._evictable[page.hash] = cached
-                self._evictable.move_to_end(page.hash)
+                rank = self._rank(cached)
+                rank[page.hash] = cached
+                rank.move_to_end(page.hash)
 
     def flush(self) -> None:
-        while self._evictable:
+        while any(self._evictable):
             self._evict()
 
+    def _rank(self, page: Page) -> OrderedDict[bytes, Page]:
+        return self._evictable[min(page.hits.bit_length(), len(self._evictable) - 1)]
+
     def _evict(self) -> None:
-        page_hash, page = self._evictable.popitem(last=False)
+        page_hash, page = next(filter(None, self._evictable)).popitem(last=False)
         del self.cached[page_hash]
         self._free_blocks += page.blocks
-        self.on_change(page_hash, False)
+        for watcher in self.watchers:
+            watcher(page, False)

@@ -6,14 +6,23 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
 from baton.bench.shapes import PRESETS
+from baton.bench.simulator.model import Costs
 from baton.config.errors import StartupError
 from baton.config.flags import add_flags
 from baton.config.logs import configure_logs
-from baton.config.settings import EngineFlags, GpuFlags, ModelFlags, Settings
+from baton.config.settings import (
+    BalanceMethod,
+    EngineFlags,
+    Eviction,
+    GpuFlags,
+    ModelFlags,
+    SchedulePolicy,
+    Settings,
+)
 
 RANDOM, PREFIX, SHAREGPT, MOONCAKE = "random", "generated-shared-prefix", "sharegpt", "mooncake"
 SLO_LATENCIES = ("ttft", "tpot", "e2e")
@@ -129,6 +138,10 @@ def add_commands(bench: argparse.ArgumentParser) -> None:
         add(parser, "--matmul-gflops", amount, None, "Take this matmul rate as measured.")
         add_flags(parser, (ModelFlags, EngineFlags, GpuFlags))
 
+    meaning = "Replay a trace on a simulated cluster."
+    how = {"help": meaning, "description": meaning, "usage": "%(prog)s TRACE [flags]"}
+    add_simulator_flags(modes.add_parser("simulate", prog=f"{bench.prog} simulate", **how))  # type: ignore[arg-type]
+
 
 def add(parser: Any, name: str, kind: Any, usual: Any, meaning: str, **how: Any) -> None:
     shown = " ".join(map(str, usual)) if isinstance(usual, list) else usual
@@ -155,6 +168,44 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(parser, "--pause", seconds, 2, "Seconds before each turn, if there are several servers.")
     add(parser, "--request-timeout", amount, 3600, "Seconds after which a request has failed.")
     parser.add_argument("--disable-ignore-eos", action="store_true", help="Let answers end early.")
+
+
+def add_simulator_flags(parser: argparse.ArgumentParser) -> None:
+    def choice(name: str, kind: Any, usual: Any, meaning: str, **how: Any) -> None:
+        names = get_args(kind)
+        add(parser, name, str.lower, usual, meaning, choices=names, metavar="|".join(names), **how)
+
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="In Mooncake's format, or .gz.")
+    add(parser, "--num-prompts", count, None, "Replay only the first ones.")
+    add(parser, "--speedup", amount, 1.0, "Divides the timestamps.")
+    usual = ["auto", "round_robin", "longest_prefix"]
+    choice("--policy", BalanceMethod, usual, "Values of --load-balance-method.", nargs="+")
+    meaning = "The SLO, by default ttft:5000 tpot:50. Giving one also searches for the best split."
+    add(
+        parser, "--goodput", objective, None, meaning, metavar="NAME:MS", nargs="+", action="extend"
+    )
+    add(parser, "--plot", Path, None, "Draw the results into this .png, .svg or .pdf.")
+    add(parser, "--output-file", Path, None, "Write the results here as JSON.")
+    choice("--radix-eviction-policy", Eviction, "lru", "As for a worker.")
+    choice("--schedule-policy", SchedulePolicy, "fcfs", "As for a worker.")
+
+    cluster = parser.add_argument_group("Cluster")
+    add(cluster, "--prefill-workers", natural, 4, "With none, decode computes prompts itself.")
+    add(cluster, "--decode-workers", count, 4, "Each has its own pool.")
+    add(cluster, "--memory-room", amount, 1.0, "All workers' memory, over the trace's pages.")
+    add(cluster, "--storage-room", seconds, 0.0, "One storage that they share, likewise.")
+    add(cluster, "--max-total-tokens", count, 458752, "Of a pool; the rest is the host tier.")
+    add(cluster, "--page-size", count, 512, "Tokens in a page.")
+    add(cluster, "--context-length", count, 262144, "Tokens in a request.")
+    add(cluster, "--chunked-prefill-size", count, 8192, "Tokens in a step.")
+    add(cluster, "--max-running-requests", count, 256, "For each worker.")
+    costs = parser.add_argument_group("Costs")
+    add(costs, "--prefill-rate", amount, Costs.prefill_rate, "A worker's prompt tokens a second.")
+    add(costs, "--step-ms", amount, Costs.step_ms, "The least that a step takes.")
+    add(costs, "--stream-ms", seconds, Costs.stream_ms, "What each stream adds to it.")
+    add(costs, "--kv-kb", amount, Costs.kv_kb, "KV for each token.")
+    for origin in "peer", "host", "storage":
+        add(costs, f"--{origin}-gbs", amount, getattr(Costs, f"{origin}_gbs"), "GB/s from there.")
 
 
 def add_workload_flags(
@@ -199,6 +250,10 @@ def run(
         from baton.bench.serving import serving
 
         return serving(arguments)
+    if arguments.mode == "simulate":
+        from baton.bench.simulator.command import simulate
+
+        return simulate(arguments)
     if arguments.mode == "offline":
         settle_workload(arguments, SYNTHETIC_FLAGS)
     settings = settings_from(arguments)

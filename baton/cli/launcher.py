@@ -11,6 +11,7 @@ from pathlib import Path
 from baton.cli.children import Child, start_redis, start_service
 from baton.cli.progress import Board
 from baton.cli.topology import plan_services, settle
+from baton.config.cache import check_cache_flags
 from baton.config.errors import StartupError
 from baton.config.host import listen
 from baton.config.settings import Settings
@@ -33,6 +34,7 @@ def serve(settings: Settings) -> int:
     # What can fail is tried before a download, and in the order of its cost.
     with listen(settings.host, settings.port_for("router"), "--port"):
         listen(settings.host, settings.public_grpc_port, "--grpc-port").close()
+    check_cache_flags(settings)
     settings = settle(settings)
     read_config(settings)
     if not settings.skip_tokenizer_init:

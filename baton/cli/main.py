@@ -16,21 +16,23 @@ from baton.config.flags import add_flag, add_flags, read_settings
 from baton.config.logs import configure_logs
 from baton.config.settings import (
     GROUPS,
+    CacheFlags,
     ClusterFlags,
     EngineFlags,
     GatewayFlags,
     GpuFlags,
     ModelFlags,
+    QueueFlags,
     Settings,
     TokenizerFlags,
 )
 
 log = logging.getLogger(__name__)
 
-WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags, GpuFlags)
+WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags, CacheFlags, QueueFlags, GpuFlags)
 COMMANDS = {
     "serve": ("Start and supervise all four services.", GROUPS),
-    "router": ("Run only the router.", (ClusterFlags, GatewayFlags)),
+    "router": ("Run only the router.", (ClusterFlags, GatewayFlags, QueueFlags)),
     "tokenizer": ("Run only a tokenizer.", (ModelFlags, ClusterFlags, TokenizerFlags)),
     "prefill": ("Run only a prefill worker.", WORKER_GROUPS),
     "decode": ("Run only a decode worker.", WORKER_GROUPS),

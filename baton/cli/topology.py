@@ -85,7 +85,8 @@ def plan_services(
     for role, count in counts.items():
         for index in range(count):
             name = f"{role}-{index}" if count > 1 else role
-            own = inner if role == "tokenizer" else replace(inner, **next(places))
+            rank = settings.worker_rank + index + (counts["decode"] if role == "prefill" else 0)
+            own = inner if role == "tokenizer" else replace(inner, **next(places), worker_rank=rank)
             private = replace(own, host="127.0.0.1", socket=str(folder / name))
             services.append((name, role, own if exposed else private))
     urls = () if exposed else tuple(f"unix:{own.socket}" for _, _, own in services)

@@ -44,13 +44,16 @@ class Member(MemberServicer):
         """Lets an idle member sleep. It may return early."""
         await asyncio.Event().wait()
 
+    async def before_stop(self) -> None:
+        """Runs while the work still goes on."""
+
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Status]:
         yield pb.Status(description=self.description)
         sent = pb.Status()
         while True:
             if (status := self.status()) != sent:
                 yield (sent := status)
-            elif status == pb.Status():
+            elif not (status.running or status.waiting or status.throughput):
                 await self.work_arrives()
             await asyncio.sleep(STATUS_SECONDS)
 
@@ -62,6 +65,11 @@ class Member(MemberServicer):
     ) -> pb.FlushCacheResponse:
         return pb.FlushCacheResponse()
 
+    async def ClearStorage(
+        self, request: pb.ClearStorageRequest, context: Context
+    ) -> pb.ClearStorageResponse:
+        return pb.ClearStorageResponse()
+
     async def serve(self, *work: Coroutine[Any, Any, None]) -> None:
         """Until SIGTERM or SIGINT, or until some of the work fails."""
         await self.server.start()
@@ -72,6 +80,7 @@ class Member(MemberServicer):
                 tasks.append(group.create_task(self.registration.run()))
             report("ready", f"{self.description.id} serves at {self.address}")
             await stop_signal()
+            await self.before_stop()
             for task in tasks:
                 task.cancel()
         await self.server.stop()

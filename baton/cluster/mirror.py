@@ -9,6 +9,8 @@ from typing import Any
 import msgspec
 
 from baton.cluster import store
+from baton.cluster.index import Index
+from baton.config.settings import TIERS
 
 # Members announce their arrival and their changes, so a survey is only for departures and gaps.
 SURVEY_SECONDS = 5.0
@@ -18,15 +20,14 @@ SURVEY_SECONDS = 5.0
 class Entry:
     address: str
     version: int
-    pages: set[bytes]
 
 
 class Mirror:
-    def __init__(self, redis_url: str, on_address: Callable[[str], None]) -> None:
+    def __init__(self, redis_url: str, index: Index, on_address: Callable[[str], None]) -> None:
         self.members: dict[str, Entry] = {}
         self.outages = store.OutageLog()
         self._redis = store.connect(redis_url)
-        self._on_address = on_address
+        self._index, self._on_address = index, on_address
 
     async def run(self) -> None:
         while True:
@@ -57,8 +58,9 @@ class Mirror:
             await self._load(update.member_id)
         elif update.version == entry.version + 1:
             entry.version = update.version
-            entry.pages.update(update.added)
-            entry.pages.difference_update(update.removed)
+            for tier in TIERS:
+                self._index.add(update.member_id, tier, update.added.get(tier, ()))
+                self._index.remove(update.member_id, tier, update.removed.get(tier, ()))
 
     async def _survey(self) -> None:
         """Finds who has come or expired, and whose updates were missed."""
@@ -66,23 +68,30 @@ class Mirror:
         ids = [member_id.decode() for member_id in listed]
         records: Any = await self._redis.mget(map(store.member_key, ids)) if ids else []
         for member_id in self.members.keys() - ids:
-            del self.members[member_id]
+            self._drop(member_id)
         for member_id, record in zip(ids, records, strict=True):
             entry = self.members.get(member_id)
             if record is None:
-                self.members.pop(member_id, None)
+                self._drop(member_id)
                 await self._redis.srem(store.MEMBERS, member_id)
             elif entry is None or entry.version < read_record(record).version:
                 await self._load(member_id)
 
+    def _drop(self, member_id: str) -> None:
+        self.members.pop(member_id, None)
+        self._index.drop(member_id)
+
     async def _load(self, member_id: str) -> None:
         batch = self._redis.pipeline()
         batch.get(store.member_key(member_id))
-        batch.smembers(store.pages_key(member_id))
-        stored, pages = await batch.execute()
+        for tier in TIERS:
+            batch.smembers(store.pages_key(member_id, tier))
+        stored, *tiers = await batch.execute()
         if stored is not None:
             record = read_record(stored)
-            self.members[member_id] = Entry(record.address, record.version, set(pages))
+            self.members[member_id] = Entry(record.address, record.version)
+            for tier, pages in zip(TIERS, tiers, strict=True):
+                self._index.replace(member_id, tier, set(pages))
             self._on_address(record.address)
 
 

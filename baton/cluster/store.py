@@ -10,6 +10,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from baton.config.errors import StartupError
+from baton.config.settings import Tier
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ def member_key(member_id: str) -> str:
     return f"baton:1:member:{member_id}"
 
 
-def pages_key(member_id: str) -> str:
-    """Holds the set of page hashes in the member's cache."""
-    return f"baton:1:pages:{member_id}"
+def pages_key(member_id: str, tier: Tier) -> str:
+    """Holds the set of page hashes in one of the member's tiers."""
+    return f"baton:1:pages:{member_id}:{tier}"
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -41,8 +42,8 @@ class Record(msgspec.Struct, frozen=True):
 class Update(msgspec.Struct, frozen=True):
     member_id: str
     version: int
-    added: list[bytes]
-    removed: list[bytes]
+    added: dict[Tier, list[bytes]]
+    removed: dict[Tier, list[bytes]]
 
 
 def connect(url: str) -> Redis:
@@ -50,7 +51,8 @@ def connect(url: str) -> Redis:
         client: Redis = Redis.from_url(
             url, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 0)
         )
-    except ValueError as error:
+        client.connection_pool.make_connection()  # Only this reads the URL's options.
+    except (ValueError, TypeError, RedisError) as error:
         raise StartupError(f"--redis-url: {error}") from None
     return client
 

@@ -6,7 +6,14 @@ from typing import Any, Literal
 
 Role = Literal["router", "tokenizer", "prefill", "decode"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+Tier = Literal["device", "host", "storage"]
+Eviction = Literal["lru", "lfu"]
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random", "priority", "routing-key"]
+BalanceMethod = Literal["auto", "round_robin", "total_requests", "total_tokens", "longest_prefix"]
 
+# Nearest first.
+TIERS: tuple[Tier, ...] = ("device", "host", "storage")
 DEFAULT_PORTS: dict[Role, int] = {
     "router": 30000,
     "tokenizer": 30010,
@@ -135,6 +142,65 @@ class EngineFlags:
 
 
 @dataclass(frozen=True)
+class CacheFlags:
+    """Cache"""
+
+    radix_eviction_policy: Eviction = flag("lru", "Of the pool and the host tier.")
+    enable_hierarchical_cache: bool = flag(False, "Keep pages in host memory too.")
+    hicache_ratio: float = flag(
+        2.0, "The host tier's size over the pool's.", Rule("1 or more", lambda n: 1 <= n < 2**31)
+    )
+    hicache_size: float = flag(
+        0.0, "Each worker's host tier in GB, in place of the ratio.", NOT_NEGATIVE
+    )
+    hicache_write_policy: WritePolicy = flag(
+        "write_through", "A page is copied down once made, once hit, or shortly before eviction."
+    )
+    hicache_storage_backend: str | None = flag(
+        None, "A third tier: `file`, `nixl`, or one from another package.", NOT_EMPTY
+    )
+    hicache_storage_dir: str | None = flag(
+        None, "Where stored pages are kept, if not in `$XDG_CACHE_HOME/baton-pages`.", NOT_EMPTY
+    )
+    hicache_storage_gb: float = flag(32.0, "Cap on that folder, for all who share it.", POSITIVE)
+    hicache_storage_prefetch_policy: Literal["timeout", "wait_complete", "best_effort"] = flag(
+        "timeout", "How long a request that could run waits for storage."
+    )
+    hicache_storage_backend_extra_config: dict[str, Any] | None = flag(
+        None,
+        "`prefetch_timeout_base`, `prefetch_timeout_per_ki_token`, and a back end's own options.",
+        secret=True,
+    )
+    max_pinned_fraction: float = flag(
+        0.25,
+        "The share of a decode worker's pool that `/cache/pin` may hold.",
+        Rule("from 0 to 1", lambda n: 0 <= n <= 1),
+    )
+    kv_events_config: dict[str, Any] | None = flag(None, "Publishes cache events over ZeroMQ.")
+    worker_rank: int = flag(
+        0, "Is added to the events' ports. `baton serve` sets it.", NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True)
+class QueueFlags:
+    """Queue order"""
+
+    schedule_policy: SchedulePolicy = flag("fcfs", "Which waiting request a worker takes next.")
+    schedule_ageing_seconds: float = flag(
+        30.0, "Requests that have waited this long get every fourth seat, oldest first.", POSITIVE
+    )
+    enable_priority_scheduling: bool = flag(False, "A larger `priority` goes first.")
+    schedule_low_priority_values_first: bool = flag(False, "A smaller one does.")
+    priority_scheduling_preemption_threshold: int = flag(
+        10, "A request displaces a running one whose priority is further behind.", NOT_NEGATIVE
+    )
+    abort_on_priority_when_disabled: bool = flag(
+        False, "Refuse a `priority` that would be ignored."
+    )
+
+
+@dataclass(frozen=True)
 class GpuFlags:
     """GPU workers"""
 
@@ -174,6 +240,10 @@ class GatewayFlags:
     allow_auto_truncate: bool = flag(False, "Shorten a request that does not fit the context.")
     stream_interval: int = flag(1, "Tokens gathered into one streamed event.", POSITIVE)
     incremental_streaming_output: bool = flag(False, "/generate streams deltas.")
+    load_balance_method: BalanceMethod = flag(
+        "auto", "How workers are chosen; `auto` is by estimated seconds."
+    )
+    max_pin_seconds: float = flag(3600.0, "The longest `ttl` of `/cache/pin`.", POSITIVE)
     handoff: Literal["auto", "always", "never"] = flag(
         "auto", "When a prompt's pages are computed by a prefill worker."
     )
@@ -237,13 +307,23 @@ GROUPS = (
     GatewayFlags,
     TokenizerFlags,
     EngineFlags,
+    CacheFlags,
+    QueueFlags,
     GpuFlags,
 )
 
 
 @dataclass(frozen=True)
 class Settings(
-    ModelFlags, LauncherFlags, ClusterFlags, GatewayFlags, TokenizerFlags, EngineFlags, GpuFlags
+    ModelFlags,
+    LauncherFlags,
+    ClusterFlags,
+    GatewayFlags,
+    TokenizerFlags,
+    EngineFlags,
+    CacheFlags,
+    QueueFlags,
+    GpuFlags,
 ):
     def port_for(self, role: Role) -> int:
         return DEFAULT_PORTS[role] if self.port is None else self.port
@@ -251,6 +331,10 @@ class Settings(
     @property
     def public_grpc_port(self) -> int:
         return self.grpc_port or self.port_for("router") + 1
+
+    @property
+    def has_priorities(self) -> bool:
+        return self.enable_priority_scheduling or self.schedule_policy == "priority"
 
     def redacted(self) -> dict[str, Any]:
         values = {f: getattr(self, f.name) for f in fields(self)}

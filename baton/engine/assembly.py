@@ -11,6 +11,7 @@ import torch
 from baton.cache.hashing import PageFormat, PageHasher
 from baton.cache.layout import PoolLayout
 from baton.cache.radix import RadixCache
+from baton.config.cache import check_cache_flags
 from baton.config.devices import choose_device
 from baton.config.errors import StartupError
 from baton.config.host import confine, cpus_of_node
@@ -19,6 +20,7 @@ from baton.engine.loop import Engine
 from baton.engine.memory import gpu_pool_pages, pool_pages
 from baton.engine.paging import Paging
 from baton.engine.plan import Limits
+from baton.engine.queue import Order
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
 from baton.engine.trial import compare_with_reference
@@ -83,6 +85,7 @@ def limits_for(settings: Settings, spec: ModelSpec, pages: int) -> Limits:
 
 
 def assemble(settings: Settings, progress: Progress = lambda stage: None) -> Assembly:
+    check_cache_flags(settings)
     keep_to_node(settings)
     settings = choose_device(settings)
     try:
@@ -126,12 +129,19 @@ def build(settings: Settings, spec: ModelSpec, progress: Progress) -> Assembly:
         device=ops.device.name,
         caches_prefixes=not settings.disable_radix_cache,
     )
-    cache = RadixCache(pages, len(layout.groups))
-    paging = Paging(cache, PageHasher(info.page_format), info.caches_prefixes)
+    cache = RadixCache(pages, len(layout.groups), settings.radix_eviction_policy)
+    hasher = PageHasher(info.page_format)
+    paging = Paging(cache, hasher, info.caches_prefixes)
     turns = Turns(settings.turn_file) if settings.turn_file else None
     run_step = turns.take()(runner.run) if turns else runner.run
-    engine = Engine(Scheduler(paging, limits, time.monotonic), run_step, spec.info.vocab_size)
-    return Assembly(engine, arena_for(runner.blocks, ops.device), info, turns)
+    scheduler = Scheduler(paging, limits, time.monotonic, Order.of(settings))
+    engine = Engine(scheduler, run_step, spec.info.vocab_size)
+    arena = arena_for(runner.blocks, ops.device)
+    if settings.enable_hierarchical_cache:
+        from baton.engine.tiers.assembly import add_tiers  # It needs xxhash and msgspec.
+
+        add_tiers(engine, arena, layout, hasher.fingerprint, settings)
+    return Assembly(engine, arena, info, turns)
 
 
 def profile(

@@ -1,9 +1,10 @@
 """A request's state inside the scheduler."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from baton.cache.radix import Page
-from baton.engine.request import Finish, Output, Outputs, Request, Reuse, Scores
+from baton.engine.request import Finish, Origin, Output, Outputs, Request, Reuse, Scores, Source
 
 Sink = Callable[[Outputs], None]
 
@@ -19,7 +20,10 @@ class Job:
         self.seat: int | None = None
         self.ended = False
         self.arrived = 0.0
+        self.number = 0  # in order of arrival
         self.admissions = 0
+        # It was admitted for having waited too long, and keeps its seat whatever its priority.
+        self.aged = False
         # While a fill is under way, the page at which it ends.
         self.fill_until: int | None = None
         # A page that another job is making, and that this one waits for.
@@ -41,6 +45,38 @@ class Job:
         if self.request.for_peer:
             return len(self.tokens)
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    @property
+    def goal(self) -> int:
+        """The positions to compute; 0 while it must not run."""
+        return self.positions if self.fill_until is None and self.request.computes else 0
+
+    @property
+    def backlog(self) -> int:
+        """Prompt tokens that this worker expects to compute for it."""
+        missing = len(self.tokens) - self.computed
+        if missing <= 1 or self.ended or not self.request.computes:
+            return 0
+        unfilled = not self.admissions or self.fill_until is not None
+        handed_off = unfilled and any(s.cached_pages is None for s in self.request.sources)
+        return 0 if handed_off else missing
+
+    def wants(self, source: Source, page_size: int) -> int | None:
+        """The page at which a fill from this source would end, if one is worth asking for."""
+        pages = self.reusable_tokens // page_size
+        if source.cached_pages is not None:
+            pages = min(pages, source.cached_pages)
+        nearly_whole = self.computed and len(self.tokens) - self.computed < source.min_tokens
+        if self.admissions > 1 or nearly_whole or pages * page_size <= self.computed:
+            return None
+        return pages
+
+    def credit(self, origin: Origin, tokens: int) -> None:
+        """Counts reused tokens. Those that it finds again after a preemption are its own work."""
+        tokens = min(tokens, len(self.request.prompt) - self.reuse.cached_tokens)
+        if tokens and self.admissions == 1:
+            name = f"{origin}_tokens"
+            self.reuse = replace(self.reuse, **{name: getattr(self.reuse, name) + tokens})
 
     def advance(
         self, token: int | None, scores: Scores | None, prompt_scores: list[Scores]

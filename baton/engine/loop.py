@@ -5,16 +5,18 @@ import contextlib
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
 from typing import Any
 
+from baton.engine.fills.order import fill_order
 from baton.engine.job import Job, Sink
 from baton.engine.plan import Outcome, Plan, Result
-from baton.engine.request import Request
+from baton.engine.request import Request, Source
 from baton.engine.scheduler import Deliveries, Scheduler
+from baton.engine.tiers.lower import LowerTiers
 
 # One step runs while the next is queued behind it, so that the model never waits for Python.
 STEPS_IN_FLIGHT = 2
@@ -66,8 +68,11 @@ class Engine:
         self, scheduler: Scheduler, run_step: Callable[[Plan], Outcome], vocab_size: int
     ) -> None:
         self.scheduler = scheduler
-        # Brings a job's pages from its source, and ends with `scheduler.end_fill`.
-        self.fetch: Callable[[Job], Coroutine[Any, Any, None]] | None = None
+        self.tiers: LowerTiers | None = None
+        # Asks a peer for a job's pages. False if a late write may spoil them.
+        self.ask: Callable[[Job, Source], Awaitable[bool]] | None = None
+        # In order: whatever holds pages comes before the cache that it holds them in.
+        self.flushers: list[Callable[[], None]] = [scheduler.paging.cache.flush]
         self._run_step, self._vocab_size = run_step, vocab_size
         self._fills: dict[Job, asyncio.Task[None]] = {}
         self._woken, self._turned = asyncio.Event(), asyncio.Event()
@@ -106,18 +111,23 @@ class Engine:
             async with asyncio.timeout(timeout):
                 while not scheduler.idle:
                     await self.turn()
+        if self.tiers:
+            await self.tiers.drain()
         # Ended jobs only wait for their last step, however long it is.
         while not scheduler.idle:
             if scheduler.waiting or not all(job.ended for job in scheduler.running.values()):
                 return False
             await self.turn()
-        scheduler.paging.cache.flush()
+        for flush in self.flushers:
+            flush()
         return True
 
     async def run(self) -> None:
         scheduler = self.scheduler
         with contextlib.closing(StepThread(self._run_step, self.wake)) as device:
             async with asyncio.TaskGroup() as fills:
+                if self.tiers:
+                    fills.create_task(self.tiers.run())
                 while True:
                     for result in device.results():
                         deliver(scheduler.commit(result))
@@ -135,9 +145,19 @@ class Engine:
             del self._fills[job]
             self.wake()
 
-        assert self.fetch, "a request has a source, but the engine cannot fetch"
-        self._fills[job] = fills.create_task(self.fetch(job))
+        self._fills[job] = fills.create_task(self._fill(job))
         self._fills[job].add_done_callback(ended)
+
+    async def _fill(self, job: Job) -> None:
+        sound = True
+        for place in fill_order(job, self.scheduler.paging.page_size):
+            if isinstance(place, Source):
+                assert self.ask, "a request has a source, but the engine has no peers"
+                if not (sound := await self.ask(job, place)):
+                    break
+            elif self.tiers:
+                await self.tiers.load(job, place)
+        self.scheduler.end_fill(job, spoiled=not sound)
 
 
 def deliver(deliveries: Deliveries) -> None:

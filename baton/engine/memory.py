@@ -29,7 +29,40 @@ def pool_pages(settings: Settings, layout: PoolLayout, weight_bytes: int, shared
             f"not enough memory: {settings.model_path} needs {needed / GB:.1f} GB here, of which "
             f"{weight_bytes / GB:.1f} GB are weights, and {available / GB:.1f} GB are available"
         )
-    return capped(settings, int((available - fixed) / 2 / workers / layout.page_bytes))
+    room = int((available - fixed) / 2 / workers / layout.page_bytes)
+    if settings.enable_hierarchical_cache:  # On a CPU, both tiers come out of that room.
+        fixed_host = host_tier_size(settings, layout, 0)
+        left = (
+            min(room - fixed_host, fixed_host)
+            if fixed_host
+            else room / (1 + settings.hicache_ratio)
+        )
+        room = max(int(left), fewest_pages(settings))
+    return capped(settings, room)
+
+
+def host_tier_size(settings: Settings, layout: PoolLayout, pool: int) -> int:
+    if settings.hicache_size:
+        return int(settings.hicache_size * GB / layout.page_bytes)
+    return int(settings.hicache_ratio * pool)
+
+
+def host_pages(settings: Settings, layout: PoolLayout, pool: int) -> int:
+    """The host tier has a copy of what the pool holds, so a smaller one would add nothing."""
+    pages = host_tier_size(settings, layout, pool)
+    available = settings.memory_gb * GB if settings.memory_gb else available_memory()
+    size, share = pages * layout.page_bytes / GB, available / settings.local_workers / GB
+    if pages < pool:
+        raise StartupError(
+            f"--hicache-size {settings.hicache_size:g} is less than the pool's "
+            f"{pool * layout.page_bytes / GB:.3g} GB; raise it, or lower --max-total-tokens"
+        )
+    if size > share:
+        raise StartupError(
+            f"not enough memory for a host tier of {size:.1f} GB, as this worker has {share:.1f} "
+            "GB; lower --hicache-size or --hicache-ratio"
+        )
+    return pages
 
 
 def gpu_pool_pages(

@@ -7,7 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.engine.scheduler import Scheduler
+from baton.engine.loop import Engine
+from baton.engine.pins import Pins
 from baton.engine.turns import Turns
 
 FALLBACK_REASONS = ("mismatch", "refused", "timeout", "broken")
@@ -20,7 +21,7 @@ def steps_of_ten(first: int, last: int) -> list[float]:
 
 class WorkerMetrics(Collector):
     def __init__(
-        self, registry: CollectorRegistry, scheduler: Scheduler, turns: Turns | None
+        self, registry: CollectorRegistry, engine: Engine, pins: Pins, turns: Turns | None
     ) -> None:
         def histogram(name: str, meaning: str, first: int, last: int) -> Histogram:
             return Histogram(name, meaning, buckets=steps_of_ten(first, last), registry=registry)
@@ -28,7 +29,8 @@ class WorkerMetrics(Collector):
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, registry=registry)
 
-        self._scheduler, self._turns = scheduler, turns
+        self._scheduler, self._turns = (scheduler := engine.scheduler), turns
+        self._tiers, self._pins = engine.tiers, pins
         self._rate, self._rate_since = 0.0, (time.monotonic(), 0)
         queued = histogram("sglang:queue_time_seconds", "Wait for a seat and pages.", -3, 3)
         scheduler.on_queued = queued.observe
@@ -40,7 +42,8 @@ class WorkerMetrics(Collector):
         self.received_pages = counter("baton:kv_received_pages", "From peers.", "transport")
         self.serving = Gauge("baton:fills_being_served", "Open fills.", registry=registry)
         self.slow_links = Gauge("baton:gpu_peers_on_tcp", "Found so far.", registry=registry)
-        self._fallbacks = counter("baton:fill_fallbacks", "Fills left to compute here.", "reason")
+        self.loads_refused = counter("baton:peer_loads_refused", "For lack of room in the pool.")
+        self._fallbacks = counter("baton:fill_fallbacks", "Fills that were given up.", "reason")
         self._unopened = counter("sglang:num_bootstrap_failed_reqs", "Fills never accepted.")
         self._unfinished = counter("sglang:num_transfer_failed_reqs", "Fills that broke off.")
         for reason in FALLBACK_REASONS:
@@ -89,9 +92,13 @@ class WorkerMetrics(Collector):
                 "Slots that a peer may still write to.",
                 scheduler.paging.quarantined * size,
             ),
+            ("baton:kv_pinned_tokens", "Slots that pins hold.", len(self._pins.pages) * size),
         ]
         counters = [
             ("sglang:num_retracted_requests", "Preemptions.", counts.preemptions),
+            ("baton:displaced_requests", "Those for a higher priority.", counts.displacements),
+            ("baton:aged_requests", "Seated for having waited long.", scheduler.waiting.aged),
+            ("baton:pins_broken", "Ended for a request that needed the room.", self._pins.broken),
             ("baton:steps", "Engine steps.", counts.steps),
             ("baton:step_requests", "Requests, summed over steps.", counts.batched_jobs),
             ("baton:computed_tokens", "Positions computed here.", counts.computed_tokens),
@@ -100,3 +107,24 @@ class WorkerMetrics(Collector):
         ]
         yield from (GaugeMetricFamily(*gauge) for gauge in gauges)
         yield from (CounterMetricFamily(*counter) for counter in counters)
+        yield from self._collect_tiers(size)
+
+    def _collect_tiers(self, size: int) -> Iterator[Metric]:
+        if not self._tiers:
+            return
+        host, storage = self._tiers.host, self._tiers.storage
+        total, used = host.cache.capacity * size, len(host.cache.cached) * size
+        yield GaugeMetricFamily("sglang:hicache_host_total_tokens", "Slots of the tier.", total)
+        yield GaugeMetricFamily("sglang:hicache_host_used_tokens", "Those that are filled.", used)
+        lost = CounterMetricFamily("baton:pages_not_copied", "Evicted first.", labels=["tier"])
+        lost.add_metric(["host"], host.lost)
+        if storage:
+            lost.add_metric(["storage"], storage.unwritten)
+            known = len(storage.cached) * size
+            yield GaugeMetricFamily("baton:kv_stored_tokens", "As far as it knows.", known)
+            yield CounterMetricFamily("baton:storage_timeouts", "Waits ended.", storage.timeouts)
+            faults = CounterMetricFamily("baton:storage_faults", "By kind.", labels=["fault"])
+            for fault, count in storage.records.faults.items():
+                faults.add_metric([fault], count)
+            yield faults
+        yield lost

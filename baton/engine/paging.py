@@ -1,11 +1,11 @@
 """Gives jobs their pages: from the cache, from a job that is making them, or new."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from baton.cache.hashing import PageHasher
-from baton.cache.radix import Page, RadixCache
+from baton.cache.radix import Label, Page, RadixCache
 from baton.engine.job import Job
 
 
@@ -27,10 +27,19 @@ class Paging:
         self.page_size = hasher.page_size
         # Lent pages that a peer may still write to, though their fill was given up.
         self.quarantined = 0
+        self.keeps_labels = False
+        # For the lower tiers: pages that a job has found here, and the path of one that leaves.
+        self.on_hit: Callable[[list[Page]], None] = lambda pages: None
+        self.on_release: Callable[[list[bytes]], None] = lambda hashes: None
         self._lent = 0
         self._hasher = hasher if reuse else None
         # Hashes of the pages that admitted jobs are yet to finish.
         self._promised: Counter[bytes] = Counter()
+
+    @property
+    def usable(self) -> int:
+        """A quarantine may last, so nothing waits for its pages."""
+        return self.cache.capacity - self.quarantined
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -40,19 +49,23 @@ class Paging:
         return self._hasher.extend(known, tokens, salt) if self._hasher else known
 
     def claim(self, job: Job) -> Claim:
-        hits = self.cache.match(self._reusable(job))
+        hits = self.cache.match(self.reusable(job))
         return Claim(hits, self.pages_for(len(job.tokens)) - len(hits))
 
     def awaits(self, job: Job) -> bool:
         """Whether another job is making pages that this one could use."""
         if job.awaited not in self._promised:
-            reusable = self._reusable(job)
+            reusable = self.reusable(job)
             missing = reusable[len(self.cache.match(reusable)) :]
             job.awaited = next((key for key in reversed(missing) if key in self._promised), None)
         return job.awaited is not None
 
     def reserve(self, job: Job, claim: Claim) -> None:
         self.cache.hold(claim.hits)
+        if not job.admissions:
+            for page in claim.hits:
+                page.hits += 1
+            self.on_hit(claim.hits)
         job.pages = claim.hits + self.cache.allocate(claim.new)
         job.computed = len(claim.hits) * self.page_size
         job.promised = job.hashes[len(claim.hits) :]
@@ -64,12 +77,20 @@ class Paging:
         job.computed = computed
         if first < last:
             hashes = self.hashes(job.hashes, job.tokens, job.request.cache_salt)
-            for page, page_hash in zip(job.pages[first:last], hashes[first:last], strict=False):
-                self.cache.publish(page, page_hash)
+            for number in range(first, min(last, len(hashes))):
+                job.pages[number].label = self.label(job, number)
+                self.cache.publish(job.pages[number], hashes[number])
             if job.promised:
                 self._withdraw(job, last - first)
 
+    def label(self, job: Job, number: int) -> Label | None:
+        if not self.keeps_labels:
+            return None
+        start, parent = number * self.page_size, job.hashes[number - 1] if number else None
+        return Label(parent, job.tokens[start : start + self.page_size])
+
     def release(self, job: Job) -> None:
+        self.on_release(job.hashes)
         self._withdraw(job, len(job.promised))
         self.cache.release(job.pages)
         job.pages, job.computed = [], 0
@@ -89,7 +110,7 @@ class Paging:
         assert self.quarantined <= held <= self._lent, f"{held} pages held, {self._lent} lent"
         assert not self._promised
 
-    def _reusable(self, job: Job) -> list[bytes]:
+    def reusable(self, job: Job) -> list[bytes]:
         hashes = self.hashes(job.hashes, job.tokens, job.request.cache_salt)
         return hashes[: job.reusable_tokens // self.page_size]
 

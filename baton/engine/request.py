@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 Finish = Literal["stop", "length"]
+Origin = Literal["device", "host", "storage", "peer"]
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,17 @@ class Request:
     output: Sequence[int] = ()
     logprobs: Logprobs | None = None
     cache_salt: str = ""
-    source: Source | None = None
+    # Asked in order, for what is still missing.
+    sources: Sequence[Source] = ()
+    # A larger one goes first.
+    priority: int = 0
+    routing_key: str = ""
     # Only make the prompt's pages, and hold them until the request is aborted.
     for_peer: bool = False
+    # For such a request: the length of the answer that the peer will make, which `lof` orders by.
+    peer_new_tokens: int = 0
+    # Without this it ends with the pages that it could load.
+    computes: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,8 +81,14 @@ class Reuse:
     """Prompt tokens that no worker computed for this request, and its preemptions."""
 
     device_tokens: int = 0
+    host_tokens: int = 0
+    storage_tokens: int = 0
     peer_tokens: int = 0
     preemptions: int = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.device_tokens + self.host_tokens + self.storage_tokens + self.peer_tokens
 
 
 @dataclass(frozen=True, slots=True)

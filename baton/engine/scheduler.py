@@ -9,15 +9,22 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from baton.engine.job import Job, Sink
+from baton.engine.pace import Paces
 from baton.engine.paging import Claim, Paging
 from baton.engine.plan import Limits, Plan, Result, Seating
-from baton.engine.request import Outputs
+from baton.engine.queue import FIRST_COME, Order, Queue
+from baton.engine.request import Outputs, Request
 
 Deliveries = dict[Sink | None, Outputs]
+
+# Seated prompts are computed oldest first. So where the queue has an order of its own, jobs stay in
+# it while the seated ones have work for this many steps: those in flight, and the next.
+BACKLOG_STEPS = 3
 
 
 class Seats:
@@ -37,7 +44,7 @@ class Seats:
 
     def take(self, seat: int, job: Job) -> None:
         self.planned[seat], self.known[seat] = job.computed, len(job.tokens)
-        self.goal[seat] = job.positions if job.fill_until is None else 0
+        self.goal[seat] = job.goal
         self.max_length[seat], self.scores[seat] = job.max_length, bool(job.unscored)
         self.pages[seat], self.mapped[seat], self.quiet[seat] = len(job.pages), 0, False
 
@@ -50,23 +57,34 @@ class Counts:
     admitted_tokens: int = 0
     hit_tokens: int = 0
     preemptions: int = 0
+    # Those of them that made room for a higher priority.
+    displacements: int = 0
     # Jobs summed over steps, and the times that a step ended inside a prompt.
     batched_jobs: int = 0
     split_prompts: int = 0
 
 
 class Scheduler:
-    def __init__(self, paging: Paging, limits: Limits, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, paging: Paging, limits: Limits, clock: Callable[[], float], order: Order = FIRST_COME
+    ) -> None:
         self.paging, self.limits, self._clock = paging, limits, clock
-        self.counts = Counts()
+        self.counts, self.paces = Counts(), Paces()
         self.on_queued: Callable[[float], None] = lambda seconds: None
         self.on_preempted: Callable[[], None] = lambda: None
-        self.waiting: deque[Job] = deque()
+        # Frees lent pages beside which a job could never fit.
+        self.make_way: Callable[[Claim], None] = lambda claim: None
+        # Whether a lower tier may have the page with this hash.
+        self.may_load: Callable[[bytes], bool] = lambda page_hash: False
+        self.waiting = Queue(order, paging, clock)
         # By seat, oldest first. An ended job stays until no step in flight uses it.
         self.running: dict[int, Job] = {}
         self._seats = Seats(limits.seats)
         self._free_seats = list(reversed(range(limits.seats)))
         self._flights: deque[Plan] = deque()
+        self._step_began = 0.0
+        # Jobs that go back to the queue as soon as no step in flight uses them.
+        self._displaced: list[Job] = []
 
     @property
     def idle(self) -> bool:
@@ -77,6 +95,21 @@ class Scheduler:
         """Steps that are planned and not yet committed."""
         return len(self._flights)
 
+    def load(self) -> dict[str, Any]:
+        """Fields of Status in protos/member.proto."""
+        jobs = [*self.running.values(), *self.waiting]
+        return {
+            "running": len(self.running),
+            "waiting": len(self.waiting),
+            "backlog_tokens": sum(job.backlog for job in jobs),
+            "request_tokens": sum(len(job.tokens) for job in jobs),
+        }
+
+    def has_room(self, request: Request) -> bool:
+        """Whether the pool can take it after those that wait, if no job lets go of a page."""
+        jobs = [*self.waiting, Job(request, 0, None)]
+        return sum(self.paging.claim(job).cost for job in jobs) <= self.paging.cache.available
+
     def add(self, job: Job) -> None:
         if not 0 < len(job.tokens) <= job.positions or job.max_length > self.limits.max_length:
             raise ValueError(
@@ -84,7 +117,7 @@ class Scheduler:
                 f"a worker whose maximum context length is {self.limits.max_length} tokens"
             )
         job.arrived = self._clock()
-        self.waiting.append(job)
+        self.waiting.add(job)
 
     def abort(self, job: Job) -> None:
         if job.ended:
@@ -97,46 +130,78 @@ class Scheduler:
 
     def admit(self) -> list[Job]:
         """Seats waiting jobs in order. Returns those that need a fill before they can run."""
-        cache, passed, filling = self.paging.cache, [], []
-        while self.waiting and self._free_seats:
-            job = self.waiting[0]
-            # A quarantine may last, so a job that needs its pages must not hold up the queue.
-            usable = cache.capacity - self.paging.quarantined
-            if self.paging.pages_for(len(job.tokens)) > usable or self.paging.awaits(job):
-                passed.append(self.waiting.popleft())
-                continue
-            claim = self.paging.claim(job)
-            # Leave each running job a page to grow into, or this one would soon be preempted.
-            if claim.cost + (0 if job.request.for_peer else len(self.running)) > cache.available:
+        if self._displaced:
+            self._send_back_displaced()
+        order, paging = self.waiting.order, self.paging
+        if not self.waiting or not (self._free_seats or order.priorities):
+            return []
+        backlog = sum(job.backlog for job in self.running.values()) if order.reorders else 0
+        seated, most = [], BACKLOG_STEPS * self.limits.step_tokens
+        for job in self.waiting.in_order(self.running.values()):
+            if backlog >= most and job.request.computes:
                 break
-            self._seat(self.waiting.popleft(), claim)
-            if job.fill_until is not None:
-                filling.append(job)
-        self.waiting.extendleft(reversed(passed))
-        return filling
+            if paging.pages_for(len(job.tokens)) > paging.usable or paging.awaits(job):
+                continue
+            self.make_way(claim := paging.claim(job))
+            # Leave each running job a page to grow into, or this one would soon be preempted.
+            growth = 0 if job.request.for_peer else len(self.running)
+            lacking = claim.cost + growth - paging.cache.available
+            if lacking > 0 or not self._free_seats:
+                self._displace_for(job, lacking)
+                break
+            self._seat(job, claim)
+            self.waiting.count_seat(job)
+            seated.append(job)
+            backlog += job.backlog if order.reorders else 0
+        for job in seated:
+            self.waiting.remove(job)
+        return [job for job in seated if job.fill_until is not None]
+
+    def _displace_for(self, job: Job, lacking: int) -> None:
+        """Picks the least urgent jobs that free a seat and the lacking pages, if there are any."""
+        order = self.waiting.order
+        if self._displaced or not order.priorities or not job.request.computes:
+            return
+        chosen = []
+        for victim in self._victims():
+            gap = job.request.priority - victim.request.priority
+            if victim.aged or gap <= order.preemption_gap:
+                return
+            chosen.append(victim)
+            lacking -= 1 + sum(page.holders == 1 for page in victim.pages)
+            if lacking <= 0:
+                self._displaced = chosen
+                self._seats.goal[np.array([victim.seat for victim in chosen])] = 0
+                self.on_preempted()
+                return
+
+    def _send_back_displaced(self) -> None:
+        for job in list(self._displaced):
+            if job.ended or job.seat is None:
+                self._displaced.remove(job)
+            elif not self._seats.flights[job.seat]:
+                self._displaced.remove(job)
+                self._preempt(job)
+                self.counts.displacements += 1
 
     def _seat(self, job: Job, claim: Claim) -> None:
         self.paging.reserve(job, claim)
         if not job.admissions:
-            job.reuse = replace(job.reuse, device_tokens=min(job.computed, len(job.request.prompt)))
             self.counts.admitted_tokens += len(job.tokens)
             self.counts.hit_tokens += job.computed
             self.on_queued(self._clock() - job.arrived)
         job.admissions += 1
-        job.fill_until = self._fill_until(job) if job.admissions == 1 else None
+        job.credit("device", job.computed)
+        job.fill_until = self._fill_until(job)
         job.seat = self._free_seats.pop()
         self.running[job.seat] = job
         self._seats.take(job.seat, job)
 
     def _fill_until(self, job: Job) -> int | None:
-        if (source := job.request.source) is None:
-            return None
-        pages = job.reusable_tokens // self.paging.page_size
-        if source.cached_pages is not None:
-            pages = min(pages, source.cached_pages)
-        if job.computed and len(job.tokens) - job.computed < source.min_tokens:
-            return None
-        return pages if pages * self.paging.page_size > job.computed else None
+        size = self.paging.page_size
+        first, pages = job.computed // size, job.reusable_tokens // size
+        below = first < min(pages, len(job.hashes)) and self.may_load(job.hashes[first])
+        return pages if below or any(job.wants(s, size) for s in job.request.sources) else None
 
     def end_fill(self, job: Job, spoiled: bool) -> None:
         """The job computes what did not arrive; in other pages, if a late write may spoil these."""
@@ -145,10 +210,10 @@ class Scheduler:
             return
         assert job.seat is not None
         if spoiled:
-            self.waiting.appendleft(self._unseat(job.seat))
+            self.waiting.add(self._unseat(job.seat))
         else:
             self._seats.planned[job.seat] = job.computed
-            self._seats.goal[job.seat] = job.positions
+            self._seats.goal[job.seat] = job.goal
 
     def plan(self) -> Plan | None:
         while True:
@@ -161,7 +226,7 @@ class Scheduler:
                 break
             if self._flights:  # They may free pages, and a victim's are in use until they end.
                 return None
-            self._preempt()
+            self._preempt(self._victims()[0])
             self.on_preempted()
         for seat, page in zip(short.tolist(), self.paging.cache.allocate(len(short)), strict=True):
             self.running[seat].pages.append(page)
@@ -180,17 +245,19 @@ class Scheduler:
             counts = np.where((counts == wanted) | first_prompt, wanted, 0)
         return seats[counts > 0], counts[counts > 0]
 
-    def _preempt(self) -> None:
-        """The youngest job goes back to the queue. Its whole pages stay cached while they can."""
-        seat = next(
-            seat
-            for seat, job in reversed(self.running.items())
-            if job.fill_until is None and not job.request.for_peer
-        )
-        job = self._unseat(seat)
+    def _victims(self) -> list[Job]:
+        """The lowest priority first, and within it the youngest. Aged jobs come last."""
+        jobs = reversed(self.running.values())
+        able = (j for j in jobs if j.fill_until is None and not j.request.for_peer and not j.ended)
+        return sorted(able, key=lambda job: (job.aged, job.request.priority))
+
+    def _preempt(self, job: Job) -> None:
+        """It goes back to the queue. Its whole pages stay cached while they can."""
+        assert job.seat is not None
+        self._unseat(job.seat)
         job.reuse = replace(job.reuse, preemptions=job.reuse.preemptions + 1)
         self.counts.preemptions += 1
-        self.waiting.appendleft(job)
+        self.waiting.add(job)
 
     def _launch(self, seats: np.ndarray, counts: np.ndarray) -> Plan:
         state = self._seats
@@ -215,6 +282,8 @@ class Scheduler:
         state.mapped[grown] = state.pages[grown]
         state.flights[seats] += 1
         self.counts.split_prompts += int(np.count_nonzero(ends < known))
+        if not self._flights:
+            self._step_began = self._clock()
         self._flights.append(Plan(seatings, mappings, seats, starts, ends, draws, scored))
         return self._flights[-1]
 
@@ -224,7 +293,10 @@ class Scheduler:
         state.flights[plan.seats] -= 1
         self.counts.steps += 1
         self.counts.batched_jobs += len(plan.seats)
-        self.counts.computed_tokens += int((plan.ends - plan.starts).sum())
+        computed, now = int((plan.ends - plan.starts).sum()), self._clock()
+        self.counts.computed_tokens += computed
+        self.paces.observe_step(len(plan.seats), computed, now - self._step_began)
+        self._step_began = now
 
         # Most jobs only get one more token, and they are most of what a large step costs in Python.
         quiet = (

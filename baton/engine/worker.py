@@ -1,21 +1,27 @@
 """An engine as a member of the cluster: it serves fills, asks for them, and reports its load."""
 
 import os
+from collections.abc import Coroutine, Iterator
 from dataclasses import asdict
-from itertools import chain
+from functools import partial
+from typing import Any
 
 import grpc
 
+from baton.cache.radix import Page, RadixCache
 from baton.cluster.member import Member
 from baton.cluster.parent import report
 from baton.cluster.rpc import Context
 from baton.config.host import process_space
-from baton.config.settings import Role, Settings
+from baton.config.settings import Role, Settings, Tier
 from baton.engine.assembly import assemble
+from baton.engine.events import EventStream
 from baton.engine.fills.end import FillEnd
 from baton.engine.fills.receiver import FillReceiver
 from baton.engine.fills.sender import FillSender
 from baton.engine.metrics import WorkerMetrics
+from baton.engine.pins import Pins
+from baton.engine.tiers.stored import StorageTier
 from baton.protos import member_pb2 as pb
 from baton.protos.prefill_pb2 import Peer
 from baton.protos.prefill_pb2_grpc import add_FillServicer_to_server
@@ -28,9 +34,11 @@ FLUSH_GRACE_SECONDS = 1.0
 class Worker(Member):
     def __init__(self, role: Role, settings: Settings) -> None:
         super().__init__(role, settings)
+        self._events = EventStream.open(settings)
         built = assemble(settings, lambda stage: report("progress", stage))
         self.engine = built.engine
-        self._series = WorkerMetrics(self.metrics, self.engine.scheduler, built.turns)
+        self.pins = Pins(self.engine, settings.max_pinned_fraction)
+        self._series = WorkerMetrics(self.metrics, self.engine, self.pins, built.turns)
 
         name = self.description.id
         info = pb.WorkerInfo(**asdict(built.info))
@@ -45,24 +53,55 @@ class Worker(Member):
             gpu=built.arena.gpu,
         )
         self.fills = FillEnd(self.engine, transport, identity, self._series, settings.fill_timeout)
-        self.engine.fetch = FillReceiver(self.fills).fetch
+        self.engine.ask = FillReceiver(self.fills).ask
         self.server.add("Fill", add_FillServicer_to_server, FillSender(self.fills))
 
+        info.kv_transport = transport.way_to(identity)
+        tiers = self.engine.tiers
+        self._storage = tiers.storage if tiers else None
+        self._shelves: dict[Tier, RadixCache | StorageTier] = {}
+        self._shelves["device"] = self.engine.scheduler.paging.cache
+        if tiers:
+            self._shelves["host"] = tiers.host.cache
+            info.host_tokens = tiers.host.cache.capacity * settings.page_size
+        if self._storage:
+            self._shelves["storage"] = self._storage
+            info.storage_backend = settings.hicache_storage_backend or ""
+            info.storage_id = self._storage.records.id
         self.description.worker.CopyFrom(info)
-        self.description.worker.kv_transport = transport.way_to(identity)
-        if self.registration:
-            cache = self.engine.scheduler.paging.cache
-            cache.on_change = self.registration.page_changed
-            self.registration.all_pages = cache.cached.keys
+        self._announce_pages()
+
+    def _announce_pages(self) -> None:
+        for tier, shelf in self._shelves.items():
+            if self.registration:
+                self.registration.all_pages[tier] = shelf.cached.keys()
+                shelf.watchers.append(partial(self._register_page, tier))
+            if self._events:
+                shelf.watchers.append(partial(self._events.page_changed, tier))
+        if self._events:
+            self.engine.scheduler.paging.keeps_labels = True
+            if not self._storage:
+                self.engine.flushers.append(self._events.all_cleared)
+
+    def _register_page(self, tier: Tier, page: Page, cached: bool) -> None:
+        assert self.registration and page.hash
+        self.registration.page_changed(tier, page.hash, cached)
+
+    def work(self) -> Iterator[Coroutine[Any, Any, None]]:
+        yield self.engine.run()
+        if self._events:
+            yield self._events.run()
+
+    async def before_stop(self) -> None:
+        if self.engine.tiers:
+            await self.engine.tiers.drain()
 
     def status(self) -> pb.Status:
         scheduler = self.engine.scheduler
-        jobs = chain(scheduler.running.values(), scheduler.waiting)
         return pb.Status(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            backlog_tokens=sum(len(job.tokens) - job.computed for job in jobs),
+            **scheduler.load(),
             throughput=self._series.throughput(),
+            paces=pb.Paces(**scheduler.paces.seconds()),
         )
 
     async def work_arrives(self) -> None:
@@ -74,3 +113,13 @@ class Worker(Member):
         if not await self.engine.flush_cache(max(request.timeout_seconds, FLUSH_GRACE_SECONDS)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
         return pb.FlushCacheResponse()
+
+    async def ClearStorage(
+        self, request: pb.ClearStorageRequest, context: Context
+    ) -> pb.ClearStorageResponse:
+        try:
+            if self._storage:
+                await self._storage.clear()
+        except Exception as error:  # Another package's back end may raise anything.
+            await context.abort(grpc.StatusCode.INTERNAL, f"storage failed: {error}")
+        return pb.ClearStorageResponse()

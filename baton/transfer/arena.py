@@ -8,6 +8,9 @@ from torch import Tensor
 
 from baton.kernels.device import Device, QueuedDevice
 
+# The most that is moved at once, unless a single page is larger.
+CHUNK_BYTES = 64 << 20
+
 
 class Arena:
     def __init__(self, blocks: Tensor, device: Device) -> None:
@@ -21,6 +24,15 @@ class Arena:
 
     def write(self, blocks: Sequence[int], payload: bytes) -> None:
         self._blocks.numpy()[blocks] = self._rows(blocks, payload)
+
+    def copy_out(self, blocks: Sequence[int], rows: Sequence[np.ndarray]) -> None:
+        """Each block into its own row of host memory."""
+        for block, row in zip(blocks, rows, strict=True):
+            row[:] = self._blocks.numpy()[block]
+
+    def copy_in(self, blocks: Sequence[int], rows: Sequence[np.ndarray]) -> None:
+        for block, row in zip(blocks, rows, strict=True):
+            self._blocks.numpy()[block] = row
 
     def _rows(self, blocks: Sequence[int], payload: bytes) -> np.ndarray:
         return np.frombuffer(payload, np.uint8).reshape(len(blocks), self.block_bytes)
@@ -40,15 +52,27 @@ class QueuedArena(Arena):
         self.write([0], self.read([0]))  # Compiles both kernels.
 
     def read(self, blocks: Sequence[int]) -> bytes:
+        return self._download(blocks).tobytes()
+
+    def write(self, blocks: Sequence[int], payload: bytes) -> None:
+        self._upload(blocks, self._rows(blocks, payload).copy())
+
+    def copy_out(self, blocks: Sequence[int], rows: Sequence[np.ndarray]) -> None:
+        for row, copy in zip(rows, self._download(blocks), strict=True):
+            row[:] = copy
+
+    def copy_in(self, blocks: Sequence[int], rows: Sequence[np.ndarray]) -> None:
+        self._upload(blocks, np.stack(rows))
+
+    def _download(self, blocks: Sequence[int]) -> np.ndarray:
         with self.device.apart():
             packed = self.device.zeros(len(blocks), self.block_bytes, dtype=torch.uint8)
             self._gather(packed, self._blocks, self.device.upload(np.array(blocks)))()
-            copy = self.device.read(packed)
-        return copy.tobytes()
+            return self.device.read(packed)
 
-    def write(self, blocks: Sequence[int], payload: bytes) -> None:
+    def _upload(self, blocks: Sequence[int], rows: np.ndarray) -> None:
         with self.device.apart():
-            packed = self.device.upload(self._rows(blocks, payload).copy())
+            packed = self.device.upload(rows)
             self._scatter(packed, self._blocks, self.device.upload(np.array(blocks)))()
 
 

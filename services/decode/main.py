@@ -8,5 +8,7 @@ from baton.services.decode.service import DecodeService
 
 async def main(settings: Settings) -> None:
     worker = Worker("decode", settings)
-    worker.server.add("Decode", add_DecodeServicer_to_server, DecodeService(worker.engine))
-    await worker.serve(worker.engine.run())
+    worker.server.add(
+        "Decode", add_DecodeServicer_to_server, DecodeService(worker.engine, worker.pins)
+    )
+    await worker.serve(*worker.work())

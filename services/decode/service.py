@@ -1,20 +1,23 @@
-"""Serves each router's stream of requests."""
+"""Serves each router's stream of requests, and its calls on the cache."""
 
 import asyncio
 from collections.abc import AsyncIterator
 
+import grpc
+
 from baton.cluster.rpc import Context
 from baton.engine.job import Job
 from baton.engine.loop import Engine
-from baton.engine.request import Outputs
+from baton.engine.pins import PinError, Pins
+from baton.engine.request import Outputs, Request
 from baton.protos import decode_pb2 as pb
 from baton.protos.decode_pb2_grpc import DecodeServicer
-from baton.services.decode.wire import read_submit, write_refusal, write_steps
+from baton.services.decode.wire import read_sources, read_submit, write_refusal, write_steps
 
 
 class DecodeService(DecodeServicer):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, pins: Pins) -> None:
+        self._engine, self._pins = engine, pins
 
     async def Run(self, commands: AsyncIterator[pb.Command], context: Context) -> None:  # type: ignore[override]
         stream = RouterStream(self._engine)
@@ -25,6 +28,34 @@ class DecodeService(DecodeServicer):
         finally:
             writer.cancel()
             stream.abort_all()
+
+    async def Keep(self, request: pb.KeepRequest, context: Context) -> pb.KeepResponse:
+        try:
+            return pb.KeepResponse(reuse=pb.Reuse(**vars((await self._keep(request)).reuse)))
+        except PinError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        return pb.ReleaseResponse(pages=self._pins.release(request.page_hash))
+
+    async def _keep(self, asked: pb.KeepRequest) -> Job:
+        tokens, sources = list(asked.token_ids), read_sources(asked.sources)
+        if not (hashes := self._engine.scheduler.paging.hashes([], tokens, asked.cache_salt)):
+            raise ValueError("there is no whole page to keep, or this worker caches none")
+        if asked.pin_seconds:
+            self._pins.check_room(hashes)
+        request = Request(tokens, 0, cache_salt=asked.cache_salt, sources=sources, for_peer=True)
+        job = self._engine.submit(request)
+        try:
+            while job.computed < len(tokens):
+                await self._engine.turn()
+            if asked.pin_seconds:
+                self._pins.pin(job, asked.pin_seconds)
+            return job
+        finally:
+            self._engine.abort(job)
 
 
 class RouterStream:

@@ -1,6 +1,6 @@
 """Between the messages of decode.proto and the engine's values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from baton.engine.request import Logprobs, Output, Outputs, Request, Sampling, Scores, Source
 from baton.protos import decode_pb2 as pb
@@ -26,13 +26,11 @@ def read_submit(submit: pb.Submit) -> Request:
         min_new_tokens=given.min_new_tokens,
         stop_token_ids=frozenset(given.stop_token_ids),
     )
-    logprobs = source = None
+    logprobs = None
     if submit.HasField("logprobs"):
         asked = submit.logprobs
         start = asked.prompt_start if asked.HasField("prompt_start") else None
         logprobs = Logprobs(asked.top, tuple(asked.token_ids), start)
-    if submit.HasField("source"):
-        source = Source(submit.source.address, submit.source.min_tokens)
     return Request(
         prompt=list(submit.prompt_ids),
         max_new_tokens=given.max_new_tokens,
@@ -40,8 +38,17 @@ def read_submit(submit: pb.Submit) -> Request:
         output=list(submit.output_ids),
         logprobs=logprobs,
         cache_salt=submit.cache_salt,
-        source=source,
+        sources=read_sources(submit.sources),
+        priority=submit.priority,
+        routing_key=submit.routing_key,
     )
+
+
+def read_sources(sources: Iterable[pb.Source]) -> list[Source]:
+    return [
+        Source(s.address, s.min_tokens, s.cached_pages if s.HasField("cached_pages") else None)
+        for s in sources
+    ]
 
 
 def write_refusal(attempt: int, reason: str) -> pb.Step:

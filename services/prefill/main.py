@@ -9,4 +9,4 @@ from baton.engine.worker import Worker
 
 async def main(settings: Settings) -> None:
     worker = Worker("prefill", settings)
-    await worker.serve(worker.engine.run())
+    await worker.serve(*worker.work())

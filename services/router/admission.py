@@ -54,6 +54,9 @@ class Admission:
         settings, logprobs = self._settings, request.logprobs
         preferred = settings.preferred_sampling_params or {}
         sampling = read_sampling(request.route_defaults, preferred, request.sampling)
+        refuses = settings.abort_on_priority_when_disabled and not settings.has_priorities
+        if refuses and request.priority is not None:
+            raise RequestError("priority", "this server has no --enable-priority-scheduling")
         self._answers.spend("n", sampling.n)
         self._bytes.spend("rid", sampling.n * len(request.rid))
         self._bytes.spend("stop", sampling.n * sum(len(s.encode()) for s in sampling.stop_strings))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import random
 from collections.abc import AsyncIterator, Callable, Sequence
 
@@ -10,15 +11,17 @@ from baton.config.settings import Settings
 from baton.protos.decode_pb2 import Source, Submit
 from baton.services.router.admission import Admission, Admitted
 from baton.services.router.errors import RequestError, unavailable
-from baton.services.router.fleet.link import WorkerLink
+from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.fleet.roster import Roster
 from baton.services.router.fleet.tokenizer import TokenizerLink, in_turns
 from baton.services.router.generation import Generation, Route
 from baton.services.router.metrics import RouterMetrics
-from baton.services.router.placement import Candidate, choose_decode, choose_prefill
+from baton.services.router.placement.board import Booking, Want
 from baton.services.router.request import Chunk, Prompt, Request
 from baton.services.router.request_log import RequestLog
-from baton.services.router.submission import derive_seed, write_submit
+from baton.services.router.submission import derive_seed, rank, write_submit
+
+log = logging.getLogger(__name__)
 
 # Says whether it has dealt with the chunk. It runs amid all other requests, so it must not raise.
 Shortcut = Callable[[Chunk], bool]
@@ -71,6 +74,7 @@ class Dispatcher:
         self.last_output = 0.0
         self._seeds = random.Random(settings.random_seed)
         self._attempts = itertools.count(1)
+        self._has_ignored_priority = False
 
     @contextlib.asynccontextmanager
     async def call(self, requests: Sequence[Request]) -> AsyncIterator[Call]:
@@ -133,7 +137,9 @@ class Dispatcher:
         tokenizer = None if self.settings.skip_tokenizer_init else self.roster.tokenizer()
         ends = tokenizer.vocabulary.eos_token_ids if tokenizer else ()
         template = write_submit(request, sampling, admitted, self.roster.standard.model, ends)
+        template.priority = self._priority(request)
         hashes = self.roster.page_hashes(admitted.prompt_ids[:-1], request.cache_salt)
+        want = Want(hashes, len(admitted.prompt_ids), admitted.max_new_tokens, template.routing_key)
         seed = (
             self._seeds.getrandbits(63)
             if sampling.sampling_seed is None
@@ -143,39 +149,38 @@ class Dispatcher:
         for choice, generation in enumerate(generations):
             if generation.answer.finish:  # Aborted while its prompt was encoded.
                 continue
-            route = self._place(hashes, tokenizer)
-            submit = Submit(attempt=next(self._attempts), source=self._source(route.prefill))
+            decode, sources, booking = self.place(want)
+            submit = Submit(attempt=next(self._attempts), sources=sources)
             submit.MergeFrom(template)
             submit.sampling.sampling_seed = derive_seed(seed, choice)
-            generation.start(admitted, submit, route)
+            generation.start(admitted, submit, Route(decode, tokenizer, booking))
 
-    def _place(self, hashes: list[bytes], tokenizer: TokenizerLink | None) -> Route:
-        roster = self.roster
-        if not roster.decodes:
+    def _priority(self, request: Request) -> int:
+        if self.settings.has_priorities:
+            return rank(request.priority, self.settings.schedule_low_priority_values_first)
+        if request.priority:
+            self.metrics.priorities_ignored.inc()
+            if not self._has_ignored_priority:
+                log.warning("priorities are ignored without --enable-priority-scheduling")
+            self._has_ignored_priority = True
+        return 0
+
+    def place(self, want: Want) -> tuple[DecodeLink, list[Source], Booking]:
+        """The caller must end the booking."""
+        if not self.roster.decodes:
             raise unavailable("no decode worker is running")
-
-        def candidates(links: Sequence[WorkerLink]) -> list[Candidate]:
-            return [Candidate(w.id, roster.held_pages(w, hashes), w.load) for w in links]
-
-        chosen = choose_decode(candidates(roster.decodes))
-        decode = next(link for link in roster.decodes if link.id == chosen.id)
-        decode.guesses.add(hashes)
-        if not hashes or self.settings.handoff == "never":
-            return Route(decode, tokenizer, None, 0)
-
-        source = choose_prefill(candidates(roster.prefills), self.settings.handoff == "always")
-        if source is None:
-            self.metrics.handoffs_skipped.labels("busy" if roster.prefills else "absent").inc()
-            return Route(decode, tokenizer, None, 0)
-        # The decode worker has the last word, since only it knows for sure what it holds.
-        prefill = next(link for link in roster.prefills if link.id == source.id)
-        prefill.guesses.add(hashes)
-        missing = len(hashes) - max(chosen.held, source.held)
-        return Route(decode, tokenizer, prefill, missing * decode.info.page_format.page_size)
-
-    def _source(self, prefill: WorkerLink | None) -> Source | None:
-        least = self.settings.handoff_min_tokens if self.settings.handoff == "auto" else 0
-        return Source(address=prefill.address, min_tokens=least) if prefill else None
+        booking, links = self.roster.board.place(want), self.roster.workers
+        if booking.handoff_skipped:
+            self.metrics.handoffs_skipped.labels(booking.handoff_skipped).inc()
+        sources = [
+            Source(
+                address=links[s.id].address, min_tokens=s.min_tokens, cached_pages=s.cached_pages
+            )
+            for s in booking.sources
+        ]
+        decode = links[booking.decode]
+        assert isinstance(decode, DecodeLink)
+        return decode, sources, booking
 
     def progressed(self, generation: Generation, tokens: int) -> None:
         self.last_output = self._clock()

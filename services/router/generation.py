@@ -9,8 +9,8 @@ from typing import Protocol
 from baton.protos import decode_pb2, generation_pb2, tokenizer_pb2
 from baton.services.router.admission import Admitted
 from baton.services.router.fleet.decode import DecodeLink
-from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.placement.board import Booking
 from baton.services.router.request import Chunk, Finish, Position, Request, Reuse, Sampling
 from baton.text import TextStream
 
@@ -28,9 +28,7 @@ class Observer(Protocol):
 class Route:
     decode: DecodeLink
     tokenizer: TokenizerLink | None
-    prefill: WorkerLink | None
-    # What the prefill worker is expected to compute.
-    handoff_tokens: int
+    booking: Booking
 
 
 class Generation:
@@ -55,7 +53,8 @@ class Generation:
         self.route: Route | None = None
         self._key = 0
         self._interval = (sampling.stream_interval or 1) if request.stream else math.inf
-        self._booked = 0
+        # Until its prompt has been computed.
+        self._filling: Booking | None = None
         # Text is made here, unless a tokenizer must watch it. A round trip for each step would
         # cost as much as all else that is done for a token.
         self._text = NO_TEXT
@@ -65,7 +64,7 @@ class Generation:
 
     def start(self, admitted: Admitted, submit: decode_pb2.Submit, route: Route) -> None:
         self.prompt_ids, self.route, self._key = admitted.prompt_ids, route, submit.attempt
-        self._book(route.handoff_tokens)
+        self._filling = route.booking
         if route.tokenizer:
             self._open_text(route.tokenizer)
         route.decode.submit(submit, self)
@@ -79,8 +78,9 @@ class Generation:
         )
 
     def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
-        if self._booked:
-            self._book(0)
+        if self._filling:
+            self._filling.filled()
+            self._filling = None
         chunk = Chunk(self.answer.index, token_ids=tokens)
         if note:
             self._read_note(note, chunk)
@@ -132,8 +132,7 @@ class Generation:
             self.prompt_scores += read_scores(note.prompt_scores, scored, logprobs.token_ids)
             chunk.scores = read_scores(note.output_scores, chunk.token_ids, logprobs.token_ids)
         if note.HasField("reuse"):
-            reuse = note.reuse
-            self.reuse = Reuse(reuse.device_tokens, reuse.peer_tokens, reuse.preemptions)
+            self.reuse = Reuse.of(note.reuse)
         match note.finish.reason:
             case generation_pb2.Finish.STOP:
                 chunk.finish = Finish("stop", note.finish.token_id)
@@ -168,16 +167,11 @@ class Generation:
             self._undelivered = chunk
 
     def _let_go(self) -> None:
-        self._book(0)
         if self.route:
+            self.route.booking.end()
             self.route.decode.abort(self._key)
         if self._watcher:
             self._watcher.close_output(self._key)
-
-    def _book(self, tokens: int) -> None:
-        if tokens != self._booked and self.route and self.route.prefill:
-            self.route.prefill.booked_tokens += tokens - self._booked
-            self._booked = tokens
 
 
 def read_scores(

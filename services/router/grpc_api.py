@@ -120,6 +120,8 @@ def read_request(router: Router, message: pb.GenerateRequest) -> Request:
         logprobs=logprobs if message.HasField("logprobs") else None,
         cache_salt=namespace(message.cache_salt, ""),
         stream=True,
+        priority=message.priority if message.HasField("priority") else None,
+        routing_key=message.routing_key,
     )
 
 

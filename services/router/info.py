@@ -10,7 +10,7 @@ from baton import __version__
 from baton.cluster.rpc import advertised_host
 from baton.config.flags import option_name, to_text
 from baton.config.host import GB, is_wildcard, join_address
-from baton.config.settings import Settings
+from baton.config.settings import TIERS, Settings
 from baton.services.router.admission import PROMPT_MARGIN
 from baton.services.router.fleet.link import Link, WorkerLink
 from baton.services.router.fleet.roster import Roster
@@ -85,7 +85,7 @@ def server_info(router: Router) -> Json:
             "max_req_input_len": roster.max_length - PROMPT_MARGIN,
             "launch_command": launch_command(settings),
             "startup_time": router.startup_seconds,
-            "kv_events": None,
+            "kv_events": settings.kv_events_config,
             "internal_states": states,
         }
     )
@@ -128,7 +128,11 @@ def describe(link: Link, roster: Roster) -> Json:
     }
     if isinstance(link, WorkerLink):
         row["numerics"], row["kv_transport"] = link.info.numerics, link.info.kv_transport
-        row["device"], row["indexed_pages"] = link.info.device, len(roster.indexed_pages(link))
+        names = "indexed_pages", "indexed_host_pages", "indexed_storage_pages"
+        for name, tier in zip(names, TIERS, strict=True):
+            row[name] = len(roster.board.index.pages(link.id, tier))
+        row["device"] = link.info.device
+        row["booked_requests"] = roster.board.booked_requests(link.id)
     return row
 
 
@@ -149,6 +153,11 @@ def banner(router: Router) -> str:
     counts = len(roster.tokenizers), len(roster.prefills), len(roster.decodes)
     devices = sorted({link.info.device for link in (*roster.decodes, *roster.prefills)})
     where = "the CPU" if devices == ["cpu"] else ", ".join(devices)
+    tiers = "the pool"
+    if standard.host_tokens:
+        tiers += f", host memory ({standard.host_tokens} tokens)"
+    if standard.storage_backend:
+        tiers += f", storage ({standard.storage_backend})"
     return f"""\
 Baton serves {router.model_name}
   topology      router, {counts[0]} tokenizer, {counts[1]} prefill, {counts[2]} decode
@@ -156,6 +165,7 @@ Baton serves {router.model_name}
   memory        {standard.weight_bytes / GB:.2f} GB of weights; for each worker up to \
 {standard.pool_bytes / GB:.2f} GB of KV ({standard.pool_tokens} tokens)
   KV transport  {kv_transport(roster)}
+  cache tiers   {tiers}
   cache index   {"redis" if roster.mirror else "none"}
   HTTP          {url}
   gRPC          {join_address(host, settings.public_grpc_port)}

@@ -80,6 +80,7 @@ class RouterMetrics:
         self.handoffs_skipped = counter(
             "baton:handoffs_skipped", "Prompts that no prefill worker was there for.", "reason"
         )
+        self.priorities_ignored = counter("baton:priorities_ignored", "As they are switched off.")
 
     def progressed(self, generation: Generation, tokens: int, now: float) -> None:
         if not generation.request.counted:
@@ -102,8 +103,8 @@ class RouterMetrics:
         self._prompt_length.observe(len(generation.prompt_ids))
         self._answer_tokens.labels(mode).inc(len(answer.token_ids))
         self._answer_length.observe(len(answer.token_ids))
-        self._cached.labels("device").inc(reuse.device_tokens)
-        self._cached.labels("peer").inc(reuse.peer_tokens)
+        for origin, tokens in reuse.by_origin.items():
+            self._cached.labels(origin).inc(tokens)
         if answer.finish and answer.finish.reason == "abort":
             self._aborted.inc()
 

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from baton.cluster.rpc import BROKEN, describe_failure
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
-from baton.protos.member_pb2 import FlushCacheRequest
+from baton.protos.member_pb2 import ClearStorageRequest, FlushCacheRequest
 from baton.services.router.admission import check_ids
+from baton.services.router.contexts import Contexts
 from baton.services.router.dispatcher import Call, Dispatcher
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.link import WorkerLink
@@ -32,6 +33,7 @@ class Router:
         self.phase: Literal["starting", "serving", "draining"] = "starting"
         self.roster = Roster(settings, clock)
         self.dispatcher = Dispatcher(settings, self.roster, clock)
+        self.contexts = Contexts(self.dispatcher)
 
     @property
     def staffed(self) -> bool:
@@ -120,8 +122,17 @@ class Router:
                 await link.member.FlushCache(request, timeout=timeout + FLUSH_SECONDS)
             except BROKEN as error:
                 raise RequestError(None, f"{link.id}: {describe_failure(error)}") from None
-            link.guesses.clear()
+            self.roster.board.index.forget_guesses(link.id)
 
         if not await self.wait_until_idle(timeout):
             raise RequestError(None, "requests are running; wait for them with ?timeout=SECONDS")
-        await asyncio.gather(*map(flush, [*self.roster.decodes, *self.roster.prefills]))
+        await asyncio.gather(*map(flush, self.roster.workers.values()))
+
+    async def clear_storage(self) -> None:
+        if not (links := [link for link in self.roster.workers.values() if link.info.storage_id]):
+            raise RequestError(None, "no worker has a --hicache-storage-backend")
+        for link in links:
+            try:
+                await link.member.ClearStorage(ClearStorageRequest(), timeout=FLUSH_SECONDS)
+            except BROKEN as error:
+                raise unavailable(f"{link.id}: {describe_failure(error)}") from None

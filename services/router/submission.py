@@ -9,6 +9,22 @@ from baton.protos.member_pb2 import ModelInfo
 from baton.services.router.admission import Admitted
 from baton.services.router.request import Request, Sampling
 
+# Of a request that names none.
+LAST_IN_LINE = -(2**63)
+
+
+def rank(priority: int | None, low_first: bool) -> int:
+    """For workers, with whom a larger one always goes first."""
+    if priority is None:
+        return LAST_IN_LINE
+    return ~priority if low_first else priority
+
+
+def short_key(routing_key: str) -> str:
+    """A header need not be text, nor short."""
+    digest = blake2b(routing_key.encode(errors="surrogateescape"), digest_size=8)
+    return digest.hexdigest() if routing_key else ""
+
 
 def derive_seed(seed: int, choice: int) -> int:
     """The first choice keeps the seed. Hashing keeps the others off the neighbouring seeds."""
@@ -23,7 +39,7 @@ def write_submit(
     model: ModelInfo,
     tokenizer_ends: Iterable[int],
 ) -> Submit:
-    """All but the attempt, the seed and the source."""
+    """All but the attempt, the seed, the priority and the sources."""
     ends = () if sampling.ignore_eos else (*model.eos_token_ids, *tokenizer_ends)
     params = SamplingParams(
         max_new_tokens=admitted.max_new_tokens,
@@ -43,4 +59,5 @@ def write_submit(
         sampling=params,
         logprobs=LogprobOptions(**vars(request.logprobs)) if request.logprobs else None,
         cache_salt=request.cache_salt,
+        routing_key=short_key(request.routing_key),
     )

@@ -1,13 +1,20 @@
 """A worker's registration and a router's mirror, on a real Redis."""
 
 import asyncio
+import random
+import subprocess
+from itertools import takewhile
 
 import pytest
 from redis import Redis
 
+from baton.cluster.index import Index
 from baton.cluster.mirror import Mirror
 from baton.cluster.registration import Registration
+from baton.config.errors import StartupError
+from baton.config.settings import TIERS
 from tests.rig.engines import eventually
+from tests.rig.servers import free_port, redis_server
 
 
 def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
@@ -17,15 +24,14 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
 
     async def main():
         worker = Registration(redis.url, "decode-1", "there:1")
-        worker.all_pages = held.copy
-        mirror = Mirror(redis.url, addresses.append)
+        worker.all_pages = {"device": held, "storage": {b"z"}}
+        mirror = Mirror(redis.url, index := Index(10, float), addresses.append)
 
         async def change(page, present):
             (held.add if present else held.remove)(page)
-            worker.page_changed(page, present)
-            await eventually(
-                lambda: "decode-1" in mirror.members and mirror.members["decode-1"].pages == held
-            )
+            worker.page_changed("device", page, present)
+            await eventually(lambda: index.pages("decode-1", "device") == held)
+            assert index.pages("decode-1", "storage") == {b"z"}
 
         async with asyncio.TaskGroup() as group:
             registering, following = (
@@ -37,7 +43,7 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
 
             redis.running.stop()
             await eventually(lambda: mirror.outages.count == 1)
-            assert mirror.members["decode-1"].pages == held
+            assert index.pages("decode-1", "device") == held
             redis.start()
             await change(b"c", True)
 
@@ -49,6 +55,7 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
 
             registering.cancel()
             await eventually(lambda: not mirror.members)
+            assert not index.reaches([b"b"]).any()
             following.cancel()
 
     asyncio.run(main())
@@ -59,7 +66,8 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
 def test_both_sides_stop_whenever_they_are_cancelled(redis, side):
     async def main():
         for turns in range(150):
-            worker, mirror = Registration(redis.url, "a", "b:1"), Mirror(redis.url, print)
+            worker = Registration(redis.url, "a", "b:1")
+            mirror = Mirror(redis.url, Index(10, float), print)
             task = asyncio.create_task((worker if side == "worker" else mirror).run())
             for _ in range(turns):
                 await asyncio.sleep(0)
@@ -68,3 +76,97 @@ def test_both_sides_stop_whenever_they_are_cancelled(redis, side):
             assert task.cancelled(), turns
 
     asyncio.run(main())
+
+
+def test_a_missed_update_makes_the_mirror_read_the_sets_again(redis):
+    async def main():
+        worker, held = Registration(redis.url, "decode-1", "there:1"), {b"a"}
+        worker.all_pages = {"host": held}
+        mirror = Mirror(redis.url, index := Index(10, float), print)
+        tasks = [asyncio.create_task(side.run()) for side in (worker, mirror)]
+        await eventually(lambda: index.pages("decode-1", "host") == held)
+        index.replace("decode-1", "host", {b"stale"})
+        mirror.members["decode-1"].version -= 1
+        held.add(b"b")
+        worker.page_changed("host", b"b", True)
+        await eventually(lambda: index.pages("decode-1", "host") == held)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    asyncio.run(main())
+
+
+def test_a_password_and_tls_come_from_the_url(tmp_path):
+    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=redis -addext"
+    files = "-keyout", key, "-out", certificate
+    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    tls = "--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key
+
+    async def main():
+        url = f"rediss://:p%40ss@127.0.0.1:{port}/3?ssl_ca_certs={certificate}"
+        worker = Registration(url, "decode-1", "there:1")
+        worker.all_pages = {"device": {b"a"}}
+        mirror = Mirror(url, index := Index(10, float), print)
+        stranger = Mirror(url.replace("p%40ss", "wrong"), Index(10, float), print)
+        tasks = [asyncio.create_task(side.run()) for side in (worker, mirror, stranger)]
+        await eventually(lambda: index.pages("decode-1", "device") and stranger.outages.count)
+        assert (mirror.outages.count, stranger.members) == (0, {})
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    with redis_server(*tls, "--tls-auth-clients", "no", "--requirepass", "p@ss"):
+        asyncio.run(main())
+
+
+def test_a_misspelt_option_of_the_url_stops_the_start():
+    with pytest.raises(StartupError, match=r"--redis-url.*ssl_ca_cert"):
+        Mirror("rediss://127.0.0.1:1?ssl_ca_cert=x", Index(10, float), print)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_reach_of_every_worker_equals_a_plain_count(seed):
+    rng, index, path = random.Random(seed), Index(10, float), [bytes([n]) for n in range(70)]
+    storages = {f"w{n}": rng.choice(["", f"own{n}", "shared"]) for n in range(rng.randint(1, 20))}
+    index.add("gone", "device", path)
+    index.guess("gone", path)
+    index.drop("gone")
+    slots = index.seat(storages, 1000)
+    truth = {(worker, layer): set() for worker in storages for layer in (*TIERS, "guess")}
+    for _ in range(150):
+        worker, layer = rng.choice(list(truth))
+        keys = path[rng.choice([0, rng.randrange(70)]) : rng.randrange(71)]
+        if layer == "guess":
+            index.guess(worker, keys)
+        elif layer == "storage" and not storages[worker]:
+            continue
+        elif rng.random() < 0.3:
+            index.remove(worker, layer, keys[-2:])
+            truth[worker, layer] -= set(keys[-2:])
+            continue
+        else:
+            index.add(worker, layer, keys)
+        truth[worker, layer] |= set(keys)
+
+    for worker, reaches in zip(storages, index.reaches(path)[:, slots].T.tolist(), strict=True):
+        held, counts = set(), []
+        for layer in (*TIERS, "guess"):
+            sharing = [w for w in storages if storages[w] == storages[worker]]
+            held.update(*(truth[w, layer] for w in (sharing if layer == "storage" else [worker])))
+            counts.append(len(list(takewhile(held.__contains__, path))))
+        assert reaches == counts
+
+
+def test_guesses_expire_and_are_bounded():
+    now = [0.0]
+    index = Index(5, lambda: now[0])
+    index.seat({"w": ""}, most_guesses=2)
+    index.guess("w", [b"a"])
+    assert index.reaches([b"a"])[3, 0] == 1
+    now[0] = 11
+    assert index.reaches([b"a"])[3, 0] == 0
+    for page in range(9):
+        index.guess("w", [bytes([page])])
+    assert [index.reaches([bytes([page])])[3, 0] for page in (0, 8)] == [0, 1]

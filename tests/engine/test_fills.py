@@ -1,7 +1,6 @@
 """Fills between workers, over real gRPC and real NIXL."""
 
 import asyncio
-import functools
 import subprocess
 from dataclasses import replace
 
@@ -11,16 +10,12 @@ import pytest
 from baton.config.host import process_space
 from baton.engine.request import Logprobs, Request, Reuse, Sampling, Source
 from tests.rig import models
-from tests.rig.engines import eventually, generate, run, series, settle, worker
+from tests.rig.engines import computed, eventually, generate, in_loop, run, series, settle, worker
 from tests.rig.servers import free_port
 
 PROMPT = models.token_ids(200, seed=0)
 REQUEST = Request(PROMPT, 20, Sampling(temperature=1.0, seed=7), logprobs=Logprobs(top=2))
 FLAGS = {"dtype": "bfloat16", "chunked_prefill_size": 32}
-
-
-def in_loop(test):
-    return functools.wraps(test)(lambda **given: asyncio.run(asyncio.wait_for(test(**given), 60)))
 
 
 @pytest.fixture(scope="module")
@@ -29,15 +24,11 @@ def unsplit(tiny):
 
 
 def ask(decode, source, request=REQUEST, **options):
-    return generate(decode.engine, replace(request, source=Source(source.address, **options)))
+    return generate(decode.engine, replace(request, sources=[Source(source.address, **options)]))
 
 
 def received(member, transport="nixl"):
     return series(member, "baton:kv_received_pages_total", transport=transport)
-
-
-def computed(member):
-    return member.engine.scheduler.counts.computed_tokens
 
 
 def fallbacks(member, reason):

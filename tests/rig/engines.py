@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from dataclasses import dataclass, field
 
@@ -9,6 +10,10 @@ from baton.config.settings import Settings
 from baton.engine.assembly import assemble
 from baton.engine.request import Reuse
 from baton.engine.worker import Worker
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda **given: asyncio.run(asyncio.wait_for(test(**given), 60)))
 
 
 def settings_for(model, **flags):
@@ -84,12 +89,18 @@ async def worker(role, model, **flags):
     member = Worker(role, settings_for(model, **{"port": 0} | flags))
     await member.server.start()
     async with asyncio.TaskGroup() as group:
-        loop = group.create_task(member.engine.run())
+        tasks = list(map(group.create_task, member.work()))
         try:
             yield member
+            await member.before_stop()
         finally:
-            loop.cancel()
+            for task in tasks:
+                task.cancel()
             await member.server.stop()
+
+
+def computed(member):
+    return member.engine.scheduler.counts.computed_tokens
 
 
 def series(member, name, **labels):

@@ -76,23 +76,22 @@ class Process:
 
 
 class Redis:
-    def __init__(self):
+    def __init__(self, *options):
         self._program = shutil.which("redis-server") or shutil.which("valkey-server")
         if not self._program:
             pytest.fail("these tests need Redis: apt install redis-server, or brew install redis")
-        self._port = free_port()
-        self.url = f"redis://127.0.0.1:{self._port}"
+        self.port, self._options = free_port(), options
+        self.url = f"redis://127.0.0.1:{self.port}"
 
     def start(self):
-        self.running = Process(
-            [self._program, "--port", self._port, "--bind", "127.0.0.1", "--save", ""]
-        )
+        usual = "--port", self.port, "--bind", "127.0.0.1", "--save", ""
+        self.running = Process([self._program, *usual, *self._options])
         self.running.wait_for_log("Ready to accept")
 
 
 @contextlib.contextmanager
-def redis_server():
-    redis = Redis()
+def redis_server(*options):
+    redis = Redis(*options)
     redis.start()
     try:
         yield redis
@@ -171,7 +170,8 @@ class Server(Process):
             now = self.samples()
             spare = total(now, "sglang:kv_available_tokens", "sglang:kv_evictable_tokens")
             busy = total(now, "sglang:num_running_reqs", "sglang:num_queue_reqs")
-            open_in_router = sum(row["running"] for row in self.get("/workers").json())
+            rows = self.get("/workers").json()
+            open_in_router = sum(row["running"] + row.get("booked_requests", 0) for row in rows)
             return spare == total(now, "sglang:max_total_num_tokens") > 0 == busy + open_in_router
 
         wait_for(idle)

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import secrets
-from dataclasses import dataclass, field, replace
+import time
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from baton.cluster.rpc import BROKEN, describe_failure, open_channel
 from baton.config.host import has_ended
 from baton.engine.fills.end import FillEnd, blocks_of
 from baton.engine.job import Job
+from baton.engine.request import Source
 from baton.protos import prefill_pb2 as pb
 from baton.protos.prefill_pb2_grpc import FillStub
 
@@ -29,6 +31,7 @@ REASONS = {
 @dataclass
 class Incoming:
     job: Job
+    source: Source
     stub: Any
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     sender: pb.Peer | None = None
@@ -43,10 +46,10 @@ class FillReceiver:
         self._stub = lru_cache(1024)(lambda address: FillStub(open_channel(address)))
         self._quarantines: set[asyncio.Task[None]] = set()
 
-    async def fetch(self, job: Job) -> None:
-        assert job.request.source
-        address = job.request.source.address
-        fill = Incoming(job, self._stub(address))
+    async def ask(self, job: Job, source: Source) -> bool:
+        """False if the sender may still write to some of the job's pages."""
+        address = source.address
+        fill = Incoming(job, source, self._stub(address))
         call = fill.stub.Fill()
         try:
             await self._receive(fill, call)
@@ -56,7 +59,7 @@ class FillReceiver:
                 reason = REASONS.get(error.code(), reason)
             self._end.metrics.fill_failed(reason, accepted=fill.sender is not None)
             details = describe_failure(error)
-            log.warning("computing pages here, as %s sent none (%s): %s", address, reason, details)
+            log.warning("going on without the pages of %s (%s): %s", address, reason, details)
         finally:
             call.cancel()
             if fill.revealed:
@@ -64,28 +67,32 @@ class FillReceiver:
                 task = asyncio.create_task(self._quarantine(fill))
                 self._quarantines.add(task)
                 task.add_done_callback(self._quarantines.discard)
-            self._scheduler.end_fill(job, spoiled=bool(fill.revealed))
+        return not fill.revealed
 
     async def _receive(self, fill: Incoming, call: Any) -> None:
         job, size = fill.job, self._paging.page_size
-        assert job.request.source and job.fill_until
+        request, until = job.request, job.wants(fill.source, size)
+        assert until
         opening = pb.OpenFill(
             fill_id=fill.id,
             receiver=self._end.identity,
-            token_ids=job.tokens[: job.fill_until * size],
-            cache_salt=job.request.cache_salt,
+            token_ids=job.tokens[: until * size],
+            cache_salt=request.cache_salt,
             first_page=job.computed // size,
-            compute=job.request.source.cached_pages is None,
+            compute=fill.source.cached_pages is None,
+            priority=request.priority,
+            routing_key=request.routing_key,
+            max_new_tokens=request.max_new_tokens,
         )
         fill.sender = (await self._ask(call, "accept", open=opening)).sender
         way = self._end.transport.way_to(fill.sender)
-        while (first := job.computed // size) < job.fill_until:
+        while (first := job.computed // size) < until:
             async with asyncio.timeout(self._end.timeout):
                 message = await call.read()
             if message is grpc.aio.EOF and not opening.compute:
                 return
             offer = expect(message, "offer")
-            if first + offer.pages > job.fill_until or offer.cached_pages > offer.pages:
+            if first + offer.pages > until or offer.cached_pages > offer.pages:
                 raise ValueError("the sender offered pages that were not asked for")
             if not offer.pages:
                 continue
@@ -95,15 +102,15 @@ class FillReceiver:
             if way == "nixl":
                 self._paging.lend(pages)
                 fill.revealed = pages
+            began = time.monotonic()
             pushed = await self._ask(call, "pushed", targets=pb.Targets(blocks=targets))
             self._end.transport.land(fill.sender, targets, pushed.payload)
             self._paging.take_back(fill.revealed)
             fill.revealed = []
 
             self._paging.confirm(job, (first + offer.pages) * size)
-            unspent = len(job.request.prompt) - job.reuse.device_tokens
-            cached = min(job.reuse.peer_tokens + offer.cached_pages * size, unspent)
-            job.reuse = replace(job.reuse, peer_tokens=cached)
+            job.credit("peer", offer.cached_pages * size)
+            self._scheduler.paces.peer.observe(offer.pages * size, time.monotonic() - began)
             self._end.metrics.received_pages.labels(way).inc(offer.pages)
             self._end.engine.wake()
 

@@ -13,15 +13,15 @@ from baton.cache.hashing import mismatch
 from baton.cache.radix import Page
 from baton.cluster.rpc import Context
 from baton.engine.fills.end import FillEnd, blocks_of
+from baton.engine.fills.order import load_request, make_request
 from baton.engine.job import Job
-from baton.engine.request import Request, Source
+from baton.engine.request import Request
 from baton.protos import prefill_pb2 as pb
 from baton.protos.prefill_pb2_grpc import FillServicer
+from baton.transfer.arena import CHUNK_BYTES
 from baton.transfer.nixl import NixlError
 
 log = logging.getLogger(__name__)
-
-CHUNK_BYTES = 64 << 20
 
 
 @dataclass
@@ -76,24 +76,47 @@ class FillSender(FillServicer):
 
     async def _send_cached(self, fill: Outgoing) -> None:
         hashes = self._paging.hashes([], fill.opening.token_ids, fill.opening.cache_salt)
-        pages = self._paging.cache.match(hashes)
-        self._paging.lend(pages)
+        await self._say(fill, accept=pb.Accept(sender=self._end.identity))
+        pages = await self._borrow(fill.opening, hashes)
         try:
-            await self._say(fill, accept=pb.Accept(sender=self._end.identity))
             while fill.page < len(pages):
                 await self._push(fill, pages, cached=len(pages))
         finally:
             self._paging.take_back(pages)
             self._engine.wake()
 
+    async def _borrow(self, opening: pb.OpenFill, hashes: list[bytes]) -> list[Page]:
+        """The cached prefix, brought up from the lower tiers if the pool has room for that now."""
+        cache, tiers, job = self._paging.cache, self._engine.tiers, None
+        reach = tiers.reach(hashes) if tiers else 0
+        tokens = min(reach * self._paging.page_size, self._scheduler.limits.max_length)
+        try:
+            if reach > max(len(cache.match(hashes)), opening.first_page):
+                request = load_request(opening.token_ids[:tokens], opening.cache_salt)
+                job = self._engine.submit(request)
+                await self._engine.turn()
+                if job.seat is None:  # To wait for room could be to wait for the receiver.
+                    self._end.metrics.loads_refused.inc()
+                    log.info("no room to bring up the pages that %s asks for", opening.receiver.id)
+                while job.fill_until is not None:
+                    await self._engine.turn()
+            self._paging.lend(pages := cache.match(hashes))
+            return pages
+        finally:
+            if job:
+                self._engine.abort(job)
+
     async def _send_computed(self, fill: Outgoing) -> None:
         opening, size = fill.opening, self._paging.page_size
-        # What the receiver already holds is quicker to fetch from it than to compute again.
-        history = Source(opening.receiver.address, cached_pages=opening.first_page)
-        request = Request(
-            list(opening.token_ids), 0, cache_salt=opening.cache_salt, source=history, for_peer=True
+        asked = Request(
+            list(opening.token_ids),
+            opening.max_new_tokens,
+            cache_salt=opening.cache_salt,
+            priority=opening.priority,
+            routing_key=opening.routing_key,
         )
-        if not self._has_room(request):
+        request = make_request(asked, opening.receiver.address, opening.first_page)
+        if not self._scheduler.has_room(request):
             await fill.context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too few free pages")
         job = self._engine.submit(request)
         try:
@@ -102,7 +125,7 @@ class FillSender(FillServicer):
             while fill.page < len(opening.token_ids) // size:
                 if fill.page < job.computed // size:
                     ready = job.pages[: job.computed // size]
-                    await self._push(fill, ready, cached=job.reuse.device_tokens // size)
+                    await self._push(fill, ready, cached=job.reuse.cached_tokens // size)
                 elif progress != self._progress(job) and time.monotonic() > said + 0.1:
                     said, progress = time.monotonic(), self._progress(job)
                     await self._say(fill, offer=pb.Offer())
@@ -114,11 +137,6 @@ class FillSender(FillServicer):
     def _progress(self, job: Job) -> tuple[int, int]:
         """Steps for other jobs count, since they move this one up the queue."""
         return self._scheduler.counts.steps, job.computed
-
-    def _has_room(self, request: Request) -> bool:
-        """Whether the pool can take it after those that wait, if no job lets go of a page."""
-        jobs = [*self._scheduler.waiting, Job(request, 0, None)]
-        return sum(self._paging.claim(job).cost for job in jobs) <= self._paging.cache.available
 
     async def _push(self, fill: Outgoing, ready: Sequence[Page], cached: int) -> None:
         """Pushes the next chunk of `ready`, whose first `cached` pages were not computed for it."""

@@ -18,10 +18,7 @@ class DecodeLink(WorkerLink):
         super().__init__(*arguments)
         self._attempts: dict[int, Attempt] = {}
         self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
-
-    @property
-    def load(self) -> int:
-        return max(len(self._attempts), self.status.running + self.status.waiting)
+        self.stub: Any = DecodeStub(self.channel)
 
     def submit(self, submit: pb.Submit, attempt: Attempt) -> None:
         self._attempts[submit.attempt] = attempt
@@ -36,7 +33,7 @@ class DecodeLink(WorkerLink):
             attempt.fail(message)
 
     async def run(self) -> None:
-        await converse(DecodeStub(self.channel).Run(), self._commands.get, self._take)
+        await converse(self.stub.Run(), self._commands.get, self._take)
 
     def _take(self, step: pb.Step) -> None:
         notes, ids = {note.entry: note for note in step.notes}, step.token_ids[:]

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import grpc
 
-from baton.protos.member_pb2 import Description, Status
+from baton.protos.member_pb2 import Description, Status, WorkerInfo
 from baton.protos.member_pb2_grpc import MemberStub
-from baton.services.router.fleet.guesses import Guesses
 
 
 class Link:
@@ -33,25 +32,18 @@ class Link:
     def fail_all(self, message: str) -> None:
         """Ends the requests that depend on it."""
 
-    async def follow(self, watch: Any) -> None:
+    async def follow(self, watch: Any, on_status: Callable[[str, Status], None]) -> None:
         while True:
             self.status = await read(watch)
+            on_status(self.id, self.status)
 
 
 class WorkerLink(Link):
     """A prefill worker, or the part of a decode worker that is the same."""
 
-    def __init__(
-        self, address: str, channel: grpc.aio.Channel, description: Description, guesses: Guesses
-    ) -> None:
-        super().__init__(address, channel, description)
-        self.info, self.guesses = description.worker, guesses
-        # What this router has handed off to it. Its own reports lag, and cover other routers too.
-        self.booked_tokens = 0
-
     @property
-    def load(self) -> int:
-        return max(self.booked_tokens, self.status.backlog_tokens)
+    def info(self) -> WorkerInfo:
+        return self.description.worker
 
 
 async def read(call: Any) -> Any:

@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any
 
 import grpc
@@ -17,27 +15,30 @@ from baton.protos.member_pb2 import Description, WatchRequest, WorkerInfo
 from baton.protos.member_pb2_grpc import MemberStub
 from baton.services.router.errors import unavailable
 from baton.services.router.fleet.decode import DecodeLink
-from baton.services.router.fleet.guesses import Guesses
 from baton.services.router.fleet.link import Link, WorkerLink, read
 from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.placement.board import Board, Worker
+from baton.services.router.placement.choice import Policy
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
-# With an index, a guess only has to last until the worker has made and announced the pages.
-GUESS_SECONDS = 10.0
 
 
 class Roster:
     def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
-        self._clock = clock
+        policy = Policy(settings.load_balance_method, settings.handoff, settings.handoff_min_tokens)
+        self.board = Board(policy, bool(settings.redis_url), clock)
         self._given = [url.split("://")[-1].rstrip("/") for url in settings.worker_urls]
-        self.mirror = Mirror(settings.redis_url, self._connect) if settings.redis_url else None
+        url = settings.redis_url
+        self.mirror = Mirror(url, self.board.index, self._connect) if url else None
         # By address.
         self.links: dict[str, Link] = {}
         self.tokenizers: list[TokenizerLink] = []
         self.prefills: list[WorkerLink] = []
         self.decodes: list[DecodeLink] = []
+        # Both kinds, by id.
+        self.workers: dict[str, WorkerLink] = {}
         self.joined = 0
         self.on_change: Callable[[], None] = lambda: None
         # Of the first decode worker. All others must have its page format, even once it is gone:
@@ -63,14 +64,6 @@ class Roster:
 
     def page_hashes(self, tokens: Sequence[int], salt: str) -> list[bytes]:
         return self._hasher.extend([], tokens, salt) if self._hasher else []
-
-    def indexed_pages(self, link: Link) -> set[bytes]:
-        entry = self.mirror.members.get(link.id) if self.mirror else None
-        return entry.pages if entry else set()
-
-    def held_pages(self, link: WorkerLink, hashes: Sequence[bytes]) -> int:
-        indexed = self.indexed_pages(link)
-        return len(list(takewhile(lambda page: page in indexed or page in link.guesses, hashes)))
 
     async def run(self) -> None:
         async with self._tasks:
@@ -109,18 +102,13 @@ class Roster:
             self._review()
             async with asyncio.TaskGroup() as streams:
                 streams.create_task(link.run())
-                await link.follow(watch)
+                await link.follow(watch, self.board.report)
         finally:
             watch.cancel()
 
     def _make_link(self, address: str, channel: grpc.aio.Channel, description: Description) -> Link:
-        if description.role == "tokenizer":
-            return TokenizerLink(address, channel, description)
-        info = description.worker
-        pages = info.pool_tokens // info.page_format.page_size if info.caches_prefixes else 0
-        guesses = Guesses(pages, GUESS_SECONDS if self.mirror else math.inf, self._clock)
-        kind = DecodeLink if description.role == "decode" else WorkerLink
-        return kind(address, channel, description, guesses)
+        kinds: dict[str, type[Link]] = {"tokenizer": TokenizerLink, "decode": DecodeLink}
+        return kinds.get(description.role, WorkerLink)(address, channel, description)
 
     def _lose(self, address: str, error: BaseException) -> None:
         link = self.links.get(address)
@@ -151,6 +139,8 @@ class Roster:
         self.tokenizers = [link for link in living if isinstance(link, TokenizerLink)]
         self.decodes = [link for link in ready if isinstance(link, DecodeLink)]
         self.prefills = [link for link in ready if link.role == "prefill"]
+        self.workers = {link.id: link for link in ready}
+        self.board.seat([Worker(link.id, link.role, link.info) for link in ready])
         lengths = (min(d.info.model.context_length, d.info.pool_tokens) for d in self.decodes)
         self.max_length = min(lengths, default=self.max_length)
         self.on_change()

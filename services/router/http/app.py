@@ -11,7 +11,7 @@ from aiohttp.typedefs import Handler as Next
 from baton.services.router.access import Level, allows
 from baton.services.router.admission import MOST_BYTES
 from baton.services.router.errors import RequestError
-from baton.services.router.http import chat, completions, control, generate, tokens
+from baton.services.router.http import cache, chat, completions, control, generate, tokens
 from baton.services.router.http.exchange import native_error, openai_error, reply
 from baton.services.router.router import Router
 
@@ -37,6 +37,9 @@ ROUTES = (
     Route("GET", "/v1/models/{id:.+}", control.model),
     Route("POST", "/tokenize /v1/tokenize", tokens.tokenize),
     Route("POST", "/detokenize /v1/detokenize", tokens.detokenize),
+    Route("POST", "/cache/pin", cache.pin),
+    Route("POST", "/cache/prefetch", cache.prefetch),
+    Route("POST", "/cache/release", cache.release),
     Route("GET", "/model_info /get_model_info", control.model_info),
     Route("GET", "/server_info /get_server_info", control.server_info),
     Route("GET HEAD", "/health", control.health, Level.OPEN),
@@ -45,6 +48,7 @@ ROUTES = (
     Route("GET", "/metrics", control.metrics, Level.OPEN),
     Route("GET", "/workers", control.workers, Level.ADMIN),
     Route("GET POST", "/flush_cache", control.flush_cache, Level.ADMIN),
+    Route("POST", "/hicache/storage-backend/clear", cache.clear_storage, Level.ADMIN),
     Route("POST", "/abort_request", control.abort_request, Level.ADMIN),
 )
 

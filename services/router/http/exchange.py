@@ -19,7 +19,6 @@ Label = Annotated[str, msgspec.Meta(max_length=1024)]
 # Fields that several routes know and that we cannot honour, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "lora_path": ("",),
-    "priority": (0,),
     "session_id": (),
     "session_params": ({},),
     "custom_logit_processor": ("",),
@@ -51,6 +50,10 @@ async def read_body(request: web.Request, json_only: bool = True) -> Json:
     if broken:
         raise RequestError(ascii(broken[0]).strip("'"), "holds half of a surrogate pair")
     return {key: value for key, value in body.items() if value is not None}
+
+
+def routing_key(request: web.Request, in_body: str) -> str:
+    return in_body or request.headers.get("x-sgl-routing-key", "")
 
 
 def has_half_character(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -14,12 +15,15 @@ from baton.services.router.http import exchange
 from baton.services.router.http.exchange import Json, Label, per_item, request_ids, split_batch
 from baton.services.router.http.stream import frame, stream
 from baton.services.router.request import (
+    ORIGINS,
     Chunk,
     Count,
     Finish,
     Logprobs,
     Position,
+    Priority,
     Request,
+    Reuse,
     Scored,
     namespace,
 )
@@ -31,7 +35,6 @@ UNSUPPORTED = exchange.UNSUPPORTED | {
     "video_data": (),
     "audio_data": (),
     "require_reasoning": (False,),
-    "routing_key": ("",),
 }
 # What a null stands for in a list with an item for each prompt.
 ABSENT: dict[str, Any] = {
@@ -61,6 +64,8 @@ class Body(Struct):
     cache_salt: Label | list[Label] = ""
     extra_key: Label | list[Label] = ""
     log_metrics: bool = True
+    priority: Priority | None = None
+    routing_key: Label = ""
 
 
 async def generate(router: Router, request: web.Request) -> web.StreamResponse:
@@ -70,7 +75,7 @@ async def generate(router: Router, request: web.Request) -> web.StreamResponse:
         if isinstance(values[name], list):
             values[name] = [ABSENT[name] if item is None else item for item in values[name]]
     body = convert(values, Body)
-    requests, is_batch = read_requests(body)
+    requests, is_batch = read_requests(body, exchange.routing_key(request, body.routing_key))
     async with router.call(requests) as call:
         writer = Writer(router, body.return_text_in_logprobs, body.return_prompt_token_ids)
         many = is_batch or len(call.generations) > 1
@@ -82,7 +87,7 @@ async def generate(router: Router, request: web.Request) -> web.StreamResponse:
         return exchange.reply(results if many else results[0])
 
 
-def read_requests(body: Body) -> tuple[list[Request], bool]:
+def read_requests(body: Body, routing_key: str) -> tuple[list[Request], bool]:
     if body.text is not None and body.input_ids is None:
         field, prompts, is_batch = "text", *split_batch("text", body.text)
     elif body.input_ids is not None and body.text is None:
@@ -107,15 +112,22 @@ def read_requests(body: Body) -> tuple[list[Request], bool]:
     rids = request_ids(body.rid or uuid.uuid4().hex, len(prompts), is_batch)
     salts = map(namespace, each("cache_salt"), each("extra_key"))
     items = zip(rids, prompts, each("sampling_params"), logprobs, salts, strict=True)
+    request = partial(
+        Request,
+        stream=body.stream,
+        counted=body.log_metrics,
+        priority=body.priority,
+        routing_key=routing_key,
+    )
     return [
-        Request(rid, prompt, sampling, {}, scores, salt, body.stream, counted=body.log_metrics)
+        request(rid, prompt, sampling, {}, scores, salt)
         for rid, prompt, sampling, scores, salt in items
     ], is_batch
 
 
 class Writer:
     def __init__(self, router: Router, with_text: bool = False, with_prompt: bool = False) -> None:
-        self._settings = router.settings
+        self._router, self._settings = router, router.settings
         self._with_text = with_text and not router.settings.skip_tokenizer_init
         self._with_prompt = with_prompt
 
@@ -133,7 +145,7 @@ class Writer:
             "completion_tokens": len(so_far.token_ids),
             "reasoning_tokens": 0,
             "cached_tokens": generation.reuse.cached_tokens,
-            "cached_tokens_details": cached_details([generation]),
+            "cached_tokens_details": cached_details(self._router, [generation.reuse]),
             "weight_version": self._settings.weight_version,
             "num_retractions": generation.reuse.preemptions,
         }
@@ -203,7 +215,13 @@ def finish_reason(finish: Finish | None, length: int) -> Json | None:
     return {"type": finish.reason} | details[finish.reason]
 
 
-def cached_details(generations: Sequence[Generation]) -> Json | None:
-    device = sum(generation.reuse.device_tokens for generation in generations)
-    peer = sum(generation.reuse.peer_tokens for generation in generations)
-    return {"device": device, "host": 0, "peer": peer} if device or peer else None
+def cached_details(router: Router, reuses: Sequence[Reuse]) -> Json | None:
+    if not any(reuse.cached_tokens for reuse in reuses):
+        return None
+    counts = [reuse.by_origin for reuse in reuses]
+    details: Json = {origin: sum(count[origin] for count in counts) for origin in ORIGINS}
+    if backend := router.roster.standard.storage_backend:
+        details["storage_backend"] = backend
+    elif not details["storage"]:
+        del details["storage"]
+    return details

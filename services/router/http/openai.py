@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from aiohttp import web
@@ -14,7 +15,7 @@ from baton.services.router.http import exchange
 from baton.services.router.http.exchange import Json, Label
 from baton.services.router.http.generate import cached_details
 from baton.services.router.http.stream import frame, stream, template
-from baton.services.router.request import UNSUPPORTED_SAMPLING, Chunk, Request, Sampling
+from baton.services.router.request import UNSUPPORTED_SAMPLING, Chunk, Priority, Request, Sampling
 from baton.services.router.router import Router
 
 UNSUPPORTED = exchange.UNSUPPORTED | UNSUPPORTED_SAMPLING | {"response_format": ({"type": "text"},)}
@@ -35,6 +36,8 @@ class Body(Struct, kw_only=True):
     rid: Label | list[Label] = ""
     cache_salt: Label | list[Label] = ""
     extra_key: Label | list[Label] = ""
+    priority: Priority | None = None
+    routing_key: Label = ""
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_cached_tokens_details: bool = False
@@ -80,6 +83,8 @@ class Responder:
     async def respond(
         self, request: web.Request, requests: Sequence[Request], names: Mapping[str, str]
     ) -> web.StreamResponse:
+        key = exchange.routing_key(request, self.body.routing_key)
+        requests = [replace(r, priority=self.body.priority, routing_key=key) for r in requests]
         try:
             async with self.router.call(requests) as call:
                 await self.prepare(call)
@@ -108,7 +113,7 @@ class Responder:
     def trailer(self, call: Call) -> Json:
         trailer: Json = {"metadata": {"weight_version": self.router.settings.weight_version}}
         if self.body.return_cached_tokens_details:
-            details = cached_details([first for first, *_ in call.by_prompt])
+            details = cached_details(self.router, [first.reuse for first, *_ in call.by_prompt])
             trailer["sglext"] = {"cached_tokens_details": details}
         return trailer
 

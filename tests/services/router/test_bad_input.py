@@ -41,7 +41,6 @@ COMMON = {
     "rid": [5, ["a", "b"]],
     "cache_salt": [5, "\ud800", "s" * 1025],
     "lora_path": ["adapter"],
-    "priority": [3],
     "session_params": [{"id": "s"}],
     "custom_logit_processor": ["gASV"],
     "return_hidden_states": [True],

@@ -1,0 +1,1 @@
+"""A cluster with a clock and a cost model in place of models, bytes and sockets."""

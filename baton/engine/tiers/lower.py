@@ -1,0 +1,141 @@
+"""Copies pages between the pool and the host tier, and fills a job from the tiers below."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from baton.cache.host import HostTier
+from baton.cache.radix import Page
+from baton.config.settings import Tier
+from baton.engine.job import Job
+from baton.engine.scheduler import Scheduler
+from baton.transfer.arena import Arena
+
+if TYPE_CHECKING:  # Its checksums need a library that `baton check --gpu` does without.
+    from baton.engine.tiers.stored import StorageTier
+
+# Between two looks at what the pool will evict next.
+LOOK_AHEAD_SECONDS = 0.02
+# `baton serve` gives a worker three to stop.
+DRAIN_SECONDS = 2.0
+
+
+class LowerTiers:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        wake: Callable[[], None],
+        arena: Arena,
+        host: HostTier,
+        pages: np.ndarray,
+        storage: "StorageTier | None",
+        chunk: int,
+    ) -> None:
+        """`pages` is the host tier's memory, [pages, bytes]. At most `chunk` move at once."""
+        self.host, self.storage = host, storage
+        self._scheduler, self._paging, self._wake = scheduler, scheduler.paging, wake
+        self._arena, self._pages, self._chunk = arena, pages, chunk
+        self._changed, self._copying = asyncio.Event(), asyncio.Lock()
+        # One for each direction, so that a request never waits behind a write-back.
+        self._up, self._down = (
+            ThreadPoolExecutor(1, n, arena.device.enter) for n in ("up", "down")
+        )
+        host.on_change = self._changed.set
+        self._paging.on_hit, self._paging.on_release = host.hit, self._released
+        scheduler.may_load = lambda page_hash: bool(storage) or page_hash in host.cache.cached
+
+    def reach(self, hashes: Sequence[bytes]) -> int:
+        """How many leading pages some tier is known to have."""
+        tiers = self._paging.cache.cached, self.host.cache.cached
+        stored = self.storage.cached if self.storage else ()
+        known = takewhile(lambda key: key in tiers[0] or key in tiers[1] or key in stored, hashes)
+        return len(list(known))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            if self.storage:
+                group.create_task(self.storage.run())
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                self.host.look_ahead()
+                await self._copy_down()
+                if self.host.looks_ahead:
+                    await asyncio.sleep(LOOK_AHEAD_SECONDS)
+
+    async def drain(self) -> None:
+        """Before a stop or a flush: stores what is still on its way down."""
+        if self.storage:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    self.host.make_last_copies_due()
+                    await self._copy_down()
+                    await self.storage.write_pending()
+
+    async def load(self, job: Job, tier: Tier) -> None:
+        """Stored pages come by way of the host tier, so that no slow read ever holds the job's."""
+        await self._copy_up(job)
+        if tier == "storage" and self.storage:
+            await self.storage.recall(job, self._copy_up)
+
+    def _released(self, hashes: list[bytes]) -> None:
+        self._changed.set()
+        if self.storage:
+            self.storage.used(hashes)
+
+    async def _copy_down(self) -> None:
+        async with self._copying:
+            while copies := self.host.begin_copies(self._chunk):
+                places = self._places(*zip(*copies, strict=True))
+                await asyncio.wrap_future(self._down.submit(self._arena.copy_out, *places))
+                self.host.end_copies(copies)
+
+    async def _copy_up(self, job: Job) -> None:
+        size, cache = self._paging.page_size, self.host.cache
+        wanted = job.hashes[job.computed // size : job.fill_until]
+        # Held throughout, so that the first pages' arrival does not evict the last.
+        cache.hold(path := cache.match(wanted))
+        try:
+            for start in range(0, len(path), self._chunk):
+                copies, first, began = (
+                    path[start : start + self._chunk],
+                    job.computed,
+                    time.monotonic(),
+                )
+                await asyncio.shield(self._begin_copy_up(job.pages[first // size :], copies))
+                tokens = len(copies) * size
+                stored = self.storage.take_fresh(copies) * size if self.storage else 0
+                self._scheduler.paces.host.observe(tokens, time.monotonic() - began)
+                self._paging.confirm(job, first + tokens)
+                job.credit("storage", stored)
+                job.credit("host", tokens - stored)
+                self._wake()
+        finally:
+            cache.release(path)
+
+    def _begin_copy_up(self, pages: list[Page], copies: list[Page]) -> asyncio.Future[None]:
+        """It outlives a job that is aborted, and keeps that job's pages until it ends."""
+
+        def ended(_: object) -> None:
+            self._paging.take_back(pages)
+            self._wake()
+
+        self._paging.lend(pages := pages[: len(copies)])
+        copy = asyncio.wrap_future(
+            self._up.submit(self._arena.copy_in, *self._places(pages, copies))
+        )
+        copy.add_done_callback(ended)
+        return copy
+
+    def _places(
+        self, pages: Sequence[Page], copies: Sequence[Page]
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """The pool's blocks, and the host memory for each."""
+        rows = (self._pages[copy.blocks[0]].reshape(-1, self._arena.block_bytes) for copy in copies)
+        return [block for page in pages for block in page.blocks], [r for row in rows for r in row]

@@ -1,0 +1,80 @@
+"""/cache/pin, /cache/prefetch and /cache/release, and clearing the storage tier."""
+
+from typing import Annotated, Any
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from baton.services.router.contexts import Context
+from baton.services.router.errors import RequestError, convert, take_unsupported
+from baton.services.router.http import chat, exchange
+from baton.services.router.http.exchange import Json, Label, read_body, reply
+from baton.services.router.http.generate import cached_details
+from baton.services.router.request import Prompt, namespace, read_chat
+from baton.services.router.router import Router
+
+USUAL_TTL = 300.0
+
+
+class Body(Struct):
+    """Other fields are passed over, so that a request's own body will do."""
+
+    prompt: str | list[int] | None = None
+    text: str | None = None
+    input_ids: list[int] | None = None
+    messages: Any = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    cache_salt: Label = ""
+    extra_key: Label = ""
+    routing_key: Label = ""
+    ttl: Annotated[float, Meta(gt=0)] | None = None
+
+
+async def read_call(router: Router, request: web.Request) -> tuple[Body, Context]:
+    router.require_serving()
+    values = await read_body(request)
+    take_unsupported(values, exchange.UNSUPPORTED | chat.UNSUPPORTED)
+    body = convert(values, Body)
+    given: list[Prompt] = [p for p in (body.prompt, body.text, body.input_ids) if p is not None]
+    if body.messages is not None:
+        variables = body.chat_template_kwargs
+        given.append(read_chat(body.messages, variables, body.continue_final_message))
+    if len(given) != 1:
+        raise RequestError("prompt", "give one of prompt, text, input_ids and messages")
+    return body, await router.contexts.read(given[0], namespace(body.cache_salt, body.extra_key))
+
+
+async def keep(router: Router, context: Context, key: str, seconds: float) -> Json:
+    reuse = await router.contexts.keep(context, key, seconds)
+    return {
+        "tokens": len(context.tokens),
+        "cached_tokens": reuse.cached_tokens,
+        "cached_tokens_details": cached_details(router, [reuse]),
+    }
+
+
+async def pin(router: Router, request: web.Request) -> web.Response:
+    body, context = await read_call(router, request)
+    longest = router.settings.max_pin_seconds
+    if (ttl := body.ttl or min(USUAL_TTL, longest)) > longest:
+        raise RequestError("ttl", f"--max-pin-seconds allows {longest:g}")
+    key = exchange.routing_key(request, body.routing_key)
+    return reply(await keep(router, context, key, ttl) | {"ttl": ttl})
+
+
+async def prefetch(router: Router, request: web.Request) -> web.Response:
+    body, context = await read_call(router, request)
+    if body.ttl:
+        raise RequestError("ttl", "only /cache/pin keeps pages for a time")
+    return reply(await keep(router, context, exchange.routing_key(request, body.routing_key), 0))
+
+
+async def release(router: Router, request: web.Request) -> web.Response:
+    _, context = await read_call(router, request)
+    return reply({"tokens": len(context.tokens) if await router.contexts.release(context) else 0})
+
+
+async def clear_storage(router: Router, request: web.Request) -> web.Response:
+    await router.clear_storage()
+    return web.Response(text="Storage cleared.\n")
