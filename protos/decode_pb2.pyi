@@ -58,12 +58,15 @@ class Submit(_message.Message):
     SOURCES_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
+    SKIP_STORAGE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Never used twice on one stream."""
     cache_salt: _builtins.str
     priority: _builtins.int
     """A larger one goes first."""
     routing_key: _builtins.str
+    skip_storage: _builtins.bool
+    """Its storage tier would be slower than computing."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -96,10 +99,11 @@ class Submit(_message.Message):
         sources: _abc.Iterable[Global___Source] | None = ...,
         priority: _builtins.int = ...,
         routing_key: _builtins.str = ...,
+        skip_storage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "routing_key", b"routing_key", "sampling", b"sampling", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "routing_key", b"routing_key", "sampling", b"sampling", "skip_storage", b"skip_storage", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,21 +118,25 @@ class Source(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_PAGES_FIELD_NUMBER: _builtins.int
+    SKIP_STORAGE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     min_tokens: _builtins.int
     """A worker that holds a prefix of the prompt, and lacks fewer tokens than this, does not ask."""
     cached_pages: _builtins.int
     """If set, it is asked only for pages before this one, and has no leave to compute them."""
+    skip_storage: _builtins.bool
+    """As in Submit, for the source's own storage tier."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         min_tokens: _builtins.int = ...,
         cached_pages: _builtins.int | None = ...,
+        skip_storage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages", "cached_pages", b"cached_pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages", "address", b"address", "cached_pages", b"cached_pages", "min_tokens", b"min_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages", "address", b"address", "cached_pages", b"cached_pages", "min_tokens", b"min_tokens", "skip_storage", b"skip_storage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_pages: _TypeAlias = _typing.Literal["cached_pages"]  # noqa: Y015
     _WhichOneofArgType__cached_pages: _TypeAlias = _typing.Literal["_cached_pages", b"_cached_pages"]  # noqa: Y015
@@ -144,9 +152,11 @@ class KeepRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     PIN_SECONDS_FIELD_NUMBER: _builtins.int
+    SKIP_STORAGE_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     pin_seconds: _builtins.float
     """0 pins nothing. A pin replaces one on the same pages."""
+    skip_storage: _builtins.bool
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -158,10 +168,11 @@ class KeepRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         sources: _abc.Iterable[Global___Source] | None = ...,
         pin_seconds: _builtins.float = ...,
+        skip_storage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "pin_seconds", b"pin_seconds", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "pin_seconds", b"pin_seconds", "skip_storage", b"skip_storage", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

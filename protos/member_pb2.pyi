@@ -79,7 +79,7 @@ Global___Status: _TypeAlias = Status  # noqa: Y015
 
 @_typing.final
 class Paces(_message.Message):
-    """Seconds, as measured lately; 0 for what has not happened yet."""
+    """Seconds, as measured lately; 0 for what it has not seen enough of."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

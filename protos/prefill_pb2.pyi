@@ -161,6 +161,7 @@ class OpenFill(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
+    SKIP_STORAGE_FIELD_NUMBER: _builtins.int
     fill_id: _builtins.str
     cache_salt: _builtins.str
     first_page: _builtins.int
@@ -171,6 +172,8 @@ class OpenFill(_message.Message):
     """Of the request that the pages are for. The sender's queue may be ordered by them."""
     routing_key: _builtins.str
     max_new_tokens: _builtins.int
+    skip_storage: _builtins.bool
+    """The sender's storage tier would be slower than computing."""
     @_builtins.property
     def receiver(self) -> Global___Peer: ...
     @_builtins.property
@@ -189,10 +192,11 @@ class OpenFill(_message.Message):
         priority: _builtins.int = ...,
         routing_key: _builtins.str = ...,
         max_new_tokens: _builtins.int = ...,
+        skip_storage: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["receiver", b"receiver"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "compute", b"compute", "fill_id", b"fill_id", "first_page", b"first_page", "max_new_tokens", b"max_new_tokens", "priority", b"priority", "receiver", b"receiver", "routing_key", b"routing_key", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "compute", b"compute", "fill_id", b"fill_id", "first_page", b"first_page", "max_new_tokens", b"max_new_tokens", "priority", b"priority", "receiver", b"receiver", "routing_key", b"routing_key", "skip_storage", b"skip_storage", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -192,7 +192,7 @@ def add_simulator_flags(parser: argparse.ArgumentParser) -> None:
     cluster = parser.add_argument_group("Cluster")
     add(cluster, "--prefill-workers", natural, 4, "With none, decode computes prompts itself.")
     add(cluster, "--decode-workers", count, 4, "Each has its own pool.")
-    add(cluster, "--memory-room", amount, 1.0, "All workers' memory, over the trace's pages.")
+    add(cluster, "--memory-room", amount, 2.0, "All workers' memory, over the trace's pages.")
     add(cluster, "--storage-room", seconds, 0.0, "One storage that they share, likewise.")
     add(cluster, "--max-total-tokens", count, 458752, "Of a pool; the rest is the host tier.")
     add(cluster, "--page-size", count, 512, "Tokens in a page.")

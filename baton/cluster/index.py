@@ -5,15 +5,19 @@ workers than for one.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import count, groupby, repeat
+from itertools import count, repeat
+from typing import TypeVar
 
 import numpy as np
 
 from baton.config.settings import TIERS, Tier
 
+T = TypeVar("T")
 Masks = dict[bytes, int]
+
+STRIDE = 16
 
 
 class Index:
@@ -37,7 +41,10 @@ class Index:
     def add(self, holder: str, tier: Tier, keys: Collection[bytes]) -> None:
         if keys:
             self._pages[holder][tier].update(keys)
-            mark(self._masks[tier], keys, 1 << self._slot(holder))
+            # Pages that had equal masks share the new one.
+            masks, with_holder = self._masks[tier], cache((1 << self._slot(holder)).__or__)
+            for key in keys:
+                masks[key] = with_holder(masks.get(key, 0))
 
     def remove(self, holder: str, tier: Tier, keys: Iterable[bytes]) -> None:
         if holder not in self._pages:
@@ -74,7 +81,10 @@ class Index:
 
     def guess(self, holder: str, keys: Sequence[bytes]) -> None:
         self._age_guesses()
-        mark(self._guesses[0], keys, 1 << self._slot(holder))
+        masks, bit = self._guesses[0], 1 << self._slot(holder)
+        for mask, start, end in list(runs(keys, lambda key: masks.get(key, 0))):
+            if not mask & bit:
+                masks.update(zip(keys[start:end], repeat(mask | bit)))
 
     def forget_guesses(self, holder: str) -> None:
         if holder in self._slots:
@@ -89,19 +99,19 @@ class Index:
         self._age_guesses()
         width = (max(self._slots.values(), default=0) // 8 + 1) * 8
         layers = (*self._masks.values(), *self._guesses)
-        columns = (map(masks.get, hashes, repeat(0)) if masks else repeat(0) for masks in layers)
         # Bit b of each count is in planes[b], so that a run of pages is one step for all workers.
         planes = [0] * max(len(hashes).bit_length(), 1)
         depth, going = 0, (1 << 4 * width) - 1
+
+        def look_up(key: bytes) -> list[int]:
+            return [masks.get(key, 0) for masks in layers]
 
         def stop(ended: int) -> None:
             for bit in range(depth.bit_length()):
                 if depth >> bit & 1:
                     planes[bit] |= ended
 
-        for (_, device, host, stored, new, old), run in groupby(
-            zip(repeat(0, len(hashes)), *columns, strict=False)
-        ):
+        for (device, host, stored, new, old), _, end in runs(hashes, look_up):
             memory = device | host
             anywhere = memory | self._with_sharers(stored)
             held = (
@@ -111,7 +121,7 @@ class Index:
                 stop(ended)
                 if not (going := going ^ ended):
                     break
-            depth += len(list(run))
+            depth = end
         stop(going)
         packed = b"".join(plane.to_bytes(width // 2, "little") for plane in planes)
         bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
@@ -143,12 +153,21 @@ class Index:
             del self._slots[holder]
 
 
-def mark(masks: Masks, keys: Iterable[bytes], bit: int) -> None:
-    """Pages that had equal masks share the new one."""
-    keys, start = list(keys), 0
-    with_bit = cache(bit.__or__)
-    for mask, run in groupby(list(map(masks.get, keys, repeat(0)))):
-        end = start + len(list(run))
-        if not mask & bit:
-            masks.update(zip(keys[start:end], repeat(with_bit(mask))))
-        start = end
+def runs(path: Sequence[bytes], look_up: Callable[[bytes], T]) -> Iterator[tuple[T, int, int]]:
+    """What is found for the pages from a start to an end.
+
+    Each lookup in a large index misses the processor's cache. So pages between two that are a
+    stride apart and alike are taken to be alike too. Tiers evict leaves first, so holes are rare,
+    and a worker checks every hit.
+    """
+    if not path:
+        return
+    found, start = look_up(path[0]), 0
+    for at in range(0, len(path) - 1, STRIDE):
+        end = min(at + STRIDE, len(path) - 1)
+        if look_up(path[end]) != found:
+            for number in range(at + 1, end + 1):
+                if (other := look_up(path[number])) != found:
+                    yield found, start, number
+                    found, start = other, number
+    yield found, start, len(path)

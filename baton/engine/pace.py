@@ -1,38 +1,44 @@
 """How long a worker's tokens take, by where they come from. The router places requests by it."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
 
 # Fewer prompt tokens in a step say more about its fixed cost than about theirs.
 FEWEST_PROMPT_TOKENS = 32
+HALF_LIFE_TOKENS, HALF_LIFE_STEPS = 4096, 64
+# A way that was slow is avoided, and so not measured again. Forgetting it gives it another try.
+TRANSFER_SECONDS = 60.0
 
 
-@dataclass
 class Pace:
     """The seconds for one unit of work, fitted to what was seen lately."""
 
-    half_life: float = 4096  # units
-    units: float = 0.0
-    spent: float = 0.0
+    def __init__(self, clock: Callable[[], float], half_life: int, lifetime: float) -> None:
+        self._clock, self._half_life, self._lifetime = clock, half_life, lifetime
+        self._units = self._spent = self._expiry = 0.0
 
     def observe(self, units: int, seconds: float) -> None:
-        kept = 0.5 ** (units / self.half_life)
-        self.units, self.spent = self.units * kept + units, self.spent * kept + seconds
+        now = self._clock()
+        kept = 0.5 ** (units / self._half_life) * (now < self._expiry)
+        self._units, self._spent = self._units * kept + units, self._spent * kept + seconds
+        self._expiry = now + self._lifetime
 
     @property
     def seconds(self) -> float:
-        """0 until something has been seen."""
-        return self.spent / self.units if self.units else 0.0
+        """0 until enough has been seen for a slow start not to count much."""
+        known = self._units >= self._half_life / 2 and self._clock() < self._expiry
+        return self._spent / self._units if known else 0.0
 
 
-@dataclass(frozen=True)
 class Paces:
     """As in protos/member.proto."""
 
-    compute: Pace = field(default_factory=Pace)
-    host: Pace = field(default_factory=Pace)
-    storage: Pace = field(default_factory=Pace)
-    peer: Pace = field(default_factory=Pace)
-    step: Pace = field(default_factory=lambda: Pace(half_life=64))
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.compute = Pace(clock, HALF_LIFE_TOKENS, math.inf)
+        self.step = Pace(clock, HALF_LIFE_STEPS, math.inf)
+        self.host, self.storage, self.peer = (
+            Pace(clock, HALF_LIFE_TOKENS, TRANSFER_SECONDS) for _ in range(3)
+        )
 
     def observe_step(self, jobs: int, tokens: int, seconds: float) -> None:
         if tokens == jobs:

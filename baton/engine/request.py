@@ -42,6 +42,7 @@ class Source:
     min_tokens: int = 0
     # If set, ask only for pages before this one, and only for those that the source has cached.
     cached_pages: int | None = None
+    skip_storage: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Request:
     cache_salt: str = ""
     # Asked in order, for what is still missing.
     sources: Sequence[Source] = ()
+    skip_storage: bool = False
     # A larger one goes first.
     priority: int = 0
     routing_key: str = ""

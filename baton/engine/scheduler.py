@@ -69,7 +69,7 @@ class Scheduler:
         self, paging: Paging, limits: Limits, clock: Callable[[], float], order: Order = FIRST_COME
     ) -> None:
         self.paging, self.limits, self._clock = paging, limits, clock
-        self.counts, self.paces = Counts(), Paces()
+        self.counts, self.paces = Counts(), Paces(clock)
         self.on_queued: Callable[[float], None] = lambda seconds: None
         self.on_preempted: Callable[[], None] = lambda: None
         # Frees lent pages beside which a job could never fit.

@@ -46,7 +46,14 @@ class DecodeService(DecodeServicer):
             raise ValueError("there is no whole page to keep, or this worker caches none")
         if asked.pin_seconds:
             self._pins.check_room(hashes)
-        request = Request(tokens, 0, cache_salt=asked.cache_salt, sources=sources, for_peer=True)
+        request = Request(
+            tokens,
+            0,
+            cache_salt=asked.cache_salt,
+            sources=sources,
+            skip_storage=asked.skip_storage,
+            for_peer=True,
+        )
         job = self._engine.submit(request)
         try:
             while job.computed < len(tokens):

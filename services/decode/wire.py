@@ -39,6 +39,7 @@ def read_submit(submit: pb.Submit) -> Request:
         logprobs=logprobs,
         cache_salt=submit.cache_salt,
         sources=read_sources(submit.sources),
+        skip_storage=submit.skip_storage,
         priority=submit.priority,
         routing_key=submit.routing_key,
     )
@@ -46,7 +47,12 @@ def read_submit(submit: pb.Submit) -> Request:
 
 def read_sources(sources: Iterable[pb.Source]) -> list[Source]:
     return [
-        Source(s.address, s.min_tokens, s.cached_pages if s.HasField("cached_pages") else None)
+        Source(
+            s.address,
+            s.min_tokens,
+            s.cached_pages if s.HasField("cached_pages") else None,
+            s.skip_storage,
+        )
         for s in sources
     ]
 

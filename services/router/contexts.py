@@ -51,7 +51,11 @@ class Contexts:
         want = Want(context.hashes, len(context.tokens), 0, short_key(routing_key))
         decode, sources, booking = self._dispatcher.place(want)
         request = KeepRequest(
-            token_ids=context.tokens, cache_salt=context.salt, sources=sources, pin_seconds=seconds
+            token_ids=context.tokens,
+            cache_salt=context.salt,
+            sources=sources,
+            skip_storage=booking.skip_storage,
+            pin_seconds=seconds,
         )
         try:
             return Reuse.of((await decode.stub.Keep(request)).reuse)

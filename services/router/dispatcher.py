@@ -152,6 +152,7 @@ class Dispatcher:
             decode, sources, booking = self.place(want)
             submit = Submit(attempt=next(self._attempts), sources=sources)
             submit.MergeFrom(template)
+            submit.skip_storage = booking.skip_storage
             submit.sampling.sampling_seed = derive_seed(seed, choice)
             generation.start(admitted, submit, Route(decode, tokenizer, booking))
 
@@ -172,11 +173,16 @@ class Dispatcher:
         booking, links = self.roster.board.place(want), self.roster.workers
         if booking.handoff_skipped:
             self.metrics.handoffs_skipped.labels(booking.handoff_skipped).inc()
+        if booking.skip_storage:
+            self.metrics.storage_skipped.inc()
         sources = [
             Source(
-                address=links[s.id].address, min_tokens=s.min_tokens, cached_pages=s.cached_pages
+                address=links[worker].address,
+                min_tokens=least,
+                cached_pages=pages,
+                skip_storage=skip,
             )
-            for s in booking.sources
+            for worker, least, pages, skip in booking.sources
         ]
         decode = links[booking.decode]
         assert isinstance(decode, DecodeLink)

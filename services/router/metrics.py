@@ -80,6 +80,7 @@ class RouterMetrics:
         self.handoffs_skipped = counter(
             "baton:handoffs_skipped", "Prompts that no prefill worker was there for.", "reason"
         )
+        self.storage_skipped = counter("baton:storage_skipped", "As computing was sooner.")
         self.priorities_ignored = counter("baton:priorities_ignored", "As they are switched off.")
 
     def progressed(self, generation: Generation, tokens: int, now: float) -> None:

@@ -31,7 +31,8 @@ def chats(count=40, turns=4):
 
 
 def replay(trace, method="auto", **layout):
-    return Replay(replace(LAYOUT, **layout), Costs(), Policy(method)).run(trace, 1, {"ttft": 400})
+    costs = Costs(storage_gbs=25)
+    return Replay(replace(LAYOUT, **layout), costs, Policy(method)).run(trace, 1, {"ttft": 400})
 
 
 def test_one_request_takes_what_the_costs_add_up_to():
@@ -79,7 +80,7 @@ def simulate(tmp_path, *flags):
 
 def test_the_command_labels_its_figures_plots_them_and_suggests_a_split(tmp_path):
     plot, results = tmp_path / "plot.svg", tmp_path / "results.json"
-    flags = "--goodput", "ttft:400", "--prefill-workers", 1, "--decode-workers", 7, "--speedup", 8
+    flags = "--goodput", "tpot:16", "--prefill-workers", 1, "--decode-workers", 7, "--speedup", 8
     done = simulate(tmp_path, *flags, "--plot", plot, "--output-file", results)
     assert done.returncode == 0, done.stderr
     written = json.loads(results.read_text())

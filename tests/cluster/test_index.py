@@ -127,7 +127,10 @@ def test_a_misspelt_option_of_the_url_stops_the_start():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_reach_of_every_worker_equals_a_plain_count(seed):
+@pytest.mark.parametrize("holes", [False, True])
+def test_the_reach_of_every_worker_equals_a_plain_count(seed, holes, monkeypatch):
+    if holes:  # A stride passes over those that are shorter than itself.
+        monkeypatch.setattr("baton.cluster.index.STRIDE", 1)
     rng, index, path = random.Random(seed), Index(10, float), [bytes([n]) for n in range(70)]
     storages = {f"w{n}": rng.choice(["", f"own{n}", "shared"]) for n in range(rng.randint(1, 20))}
     index.add("gone", "device", path)
@@ -137,14 +140,15 @@ def test_the_reach_of_every_worker_equals_a_plain_count(seed):
     truth = {(worker, layer): set() for worker in storages for layer in (*TIERS, "guess")}
     for _ in range(150):
         worker, layer = rng.choice(list(truth))
-        keys = path[rng.choice([0, rng.randrange(70)]) : rng.randrange(71)]
+        keys = path[rng.choice([0, rng.randrange(70) * holes]) : rng.randrange(71)]
         if layer == "guess":
             index.guess(worker, keys)
         elif layer == "storage" and not storages[worker]:
             continue
         elif rng.random() < 0.3:
-            index.remove(worker, layer, keys[-2:])
-            truth[worker, layer] -= set(keys[-2:])
+            gone = keys[-2:] if holes else path[len(keys) :]
+            index.remove(worker, layer, gone)
+            truth[worker, layer] -= set(gone)
             continue
         else:
             index.add(worker, layer, keys)

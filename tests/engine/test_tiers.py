@@ -189,6 +189,18 @@ async def test_a_bad_file_is_a_miss_and_a_log_line(tiny, cold, stored, tmp_path,
 
 
 @in_loop
+async def test_storage_is_passed_over_by_whoever_is_told_to(tiny, cold, stored):
+    await store(tiny, stored)
+    async with (
+        worker("prefill", tiny, **stored) as prefill,
+        worker("decode", tiny, **stored) as decode,
+    ):
+        sources = [Source(prefill.address, 0, pages, skip_storage=True) for pages in (12, None)]
+        answer = await generate(decode.engine, replace(REQUEST, sources=sources, skip_storage=True))
+        assert (answer, answer.reuse, computed(prefill)) == (cold, Reuse(), 192)
+
+
+@in_loop
 async def test_another_model_shares_the_folder_and_no_page(tiny, stored):
     await store(tiny, stored)
     async with worker("decode", tiny, **stored | {"dtype": "float32"}) as member:

@@ -125,7 +125,9 @@ class Replay:
         booking = world.board.place(board.Want(hashes, len(prompt), traced.output_length))
         self._answers.append(Answer(traced, world.clock(), booking))
         sources = [Source(*source) for source in booking.sources]
-        request = Request(prompt, traced.output_length, sources=sources)
+        request = Request(
+            prompt, traced.output_length, sources=sources, skip_storage=booking.skip_storage
+        )
         world.workers[booking.decode].submit(request, number, self._sink)
 
     def _take(self, outputs: Outputs) -> None:

@@ -169,15 +169,17 @@ class Worker:
         self.scheduler.end_fill(job, spoiled=False)
         self.wake()
 
-    def reach(self, hashes: Sequence[bytes]) -> int:
-        tiers = self.pool.cached, self.host.cache.cached, self._world.stored
+    def reach(self, hashes: Sequence[bytes], skip_storage: bool) -> int:
+        tiers = self.pool.cached, self.host.cache.cached, () if skip_storage else self._world.stored
         return len(list(takewhile(lambda key: any(key in tier for tier in tiers), hashes)))
 
     def _ask_holder(self, job: Job, peer: "Worker", source: Source) -> Process:
         hashes, loader = job.hashes[: job.wants(source, self._size)], None
-        reach = peer.reach(hashes)
+        reach = peer.reach(hashes, source.skip_storage)
         if reach > max(len(peer.pool.match(hashes)), job.computed // self._size):
-            loader = peer.submit(load_request(job.tokens[: reach * self._size], ""))
+            loader = peer.submit(
+                load_request(job.tokens[: reach * self._size], "", source.skip_storage)
+            )
             yield peer.turned
             while loader.fill_until is not None:
                 yield peer.turned
@@ -190,7 +192,9 @@ class Worker:
 
     def _ask_maker(self, job: Job, peer: "Worker", source: Source) -> Process:
         tokens = (job.wants(source, self._size) or 0) * self._size
-        asked = Request(job.tokens[:tokens], job.request.max_new_tokens)
+        asked = Request(
+            job.tokens[:tokens], job.request.max_new_tokens, skip_storage=source.skip_storage
+        )
         request = make_request(asked, self.id, job.computed // self._size)
         if not peer.scheduler.has_room(request):
             return
@@ -210,7 +214,7 @@ class Worker:
             return
         seconds = self._costs.move_seconds(tokens, getattr(self._costs, f"{origin}_gbs"))
         self._free_at[origin] = max(self._free_at.get(origin, 0), self._clock()) + seconds
-        yield self._free_at[origin] - self._clock()
+        yield (seconds := self._free_at[origin] - self._clock())
         getattr(self.scheduler.paces, origin).observe(tokens, seconds)
         job.credit(origin, min(max(cached_until * self._size - job.computed, 0), tokens))
         self.paging.confirm(job, until * self._size)

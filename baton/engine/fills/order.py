@@ -18,6 +18,8 @@ def fill_order(job: Job, page_size: int) -> Iterator[Tier | Source]:
     holders = [source for source in job.request.sources if source.cached_pages is not None]
     makers = [source for source in job.request.sources if source.cached_pages is None]
     places: list[Tier | Source] = ["host", *holders, "storage", *makers]
+    if job.request.skip_storage:
+        places.remove("storage")
     for place in places:
         if job.computed // page_size == job.fill_until:
             return
@@ -36,8 +38,14 @@ def make_request(asked: Request, receiver: str, first_page: int) -> Request:
     )
 
 
-def load_request(tokens: Sequence[int], salt: str) -> Request:
+def load_request(tokens: Sequence[int], salt: str, skip_storage: bool) -> Request:
     """Brings pages up into the pool, from which alone they can be pushed."""
     return Request(
-        list(tokens), 0, cache_salt=salt, priority=FIRST_IN_LINE, for_peer=True, computes=False
+        list(tokens),
+        0,
+        cache_salt=salt,
+        skip_storage=skip_storage,
+        priority=FIRST_IN_LINE,
+        for_peer=True,
+        computes=False,
     )

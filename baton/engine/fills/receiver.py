@@ -80,6 +80,7 @@ class FillReceiver:
             cache_salt=request.cache_salt,
             first_page=job.computed // size,
             compute=fill.source.cached_pages is None,
+            skip_storage=fill.source.skip_storage,
             priority=request.priority,
             routing_key=request.routing_key,
             max_new_tokens=request.max_new_tokens,

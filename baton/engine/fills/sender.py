@@ -88,11 +88,13 @@ class FillSender(FillServicer):
     async def _borrow(self, opening: pb.OpenFill, hashes: list[bytes]) -> list[Page]:
         """The cached prefix, brought up from the lower tiers if the pool has room for that now."""
         cache, tiers, job = self._paging.cache, self._engine.tiers, None
-        reach = tiers.reach(hashes) if tiers else 0
+        reach = tiers.reach(hashes, opening.skip_storage) if tiers else 0
         tokens = min(reach * self._paging.page_size, self._scheduler.limits.max_length)
         try:
             if reach > max(len(cache.match(hashes)), opening.first_page):
-                request = load_request(opening.token_ids[:tokens], opening.cache_salt)
+                request = load_request(
+                    opening.token_ids[:tokens], opening.cache_salt, opening.skip_storage
+                )
                 job = self._engine.submit(request)
                 await self._engine.turn()
                 if job.seat is None:  # To wait for room could be to wait for the receiver.
@@ -112,6 +114,7 @@ class FillSender(FillServicer):
             list(opening.token_ids),
             opening.max_new_tokens,
             cache_salt=opening.cache_salt,
+            skip_storage=opening.skip_storage,
             priority=opening.priority,
             routing_key=opening.routing_key,
         )

@@ -50,10 +50,10 @@ class LowerTiers:
         self._paging.on_hit, self._paging.on_release = host.hit, self._released
         scheduler.may_load = lambda page_hash: bool(storage) or page_hash in host.cache.cached
 
-    def reach(self, hashes: Sequence[bytes]) -> int:
+    def reach(self, hashes: Sequence[bytes], skip_storage: bool) -> int:
         """How many leading pages some tier is known to have."""
         tiers = self._paging.cache.cached, self.host.cache.cached
-        stored = self.storage.cached if self.storage else ()
+        stored = self.storage.cached if self.storage and not skip_storage else ()
         known = takewhile(lambda key: key in tiers[0] or key in tiers[1] or key in stored, hashes)
         return len(list(known))
 

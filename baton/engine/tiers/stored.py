@@ -127,7 +127,9 @@ class StorageTier:
         seen: WeakSet[Job] = WeakSet()
         while True:
             heads = islice(self._scheduler.waiting, READ_AHEAD_JOBS)
-            if job := next((job for job in heads if job not in seen), None):
+            if job := next(
+                (job for job in heads if job not in seen and not job.request.skip_storage), None
+            ):
                 seen.add(job)
                 await self._read(job)
             else:

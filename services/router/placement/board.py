@@ -41,6 +41,7 @@ class Source(NamedTuple):
     id: str
     min_tokens: int = 0
     cached_pages: int | None = None
+    skip_storage: bool = False
 
 
 @dataclass(eq=False)
@@ -64,6 +65,7 @@ class Booking:
     """A request's load, from its dispatch on: reports come too late to spread a burst."""
 
     decode: str
+    skip_storage: bool
     sources: list[Source]
     handoff_skipped: Literal["busy", "absent"] | None
     until_filled: list[tuple[Account, np.ndarray]]
@@ -140,16 +142,20 @@ class Board:
         self._placements += 1
         self._table[8] *= 0.5 ** (1 / RECENT_PLACEMENTS / len(self._rows))
         decode = self._rows[choice.decode]
-        booking = Booking(decode.worker.id, [], None, [], [])
+        booking = Booking(
+            decode.worker.id, bool(choice.skips_storage[choice.decode]), [], None, [], []
+        )
         self._charge(decode, want, choice.decode_tokens + ask.answer_tokens)
         booking.until_ended.append((decode, np.array([1, want.prompt_tokens, 0])))
         booking.until_filled.append((decode, np.array([0, 0, choice.decode_tokens])))
         if choice.holder is not None:
-            booking.sources.append(Source(self._rows[choice.holder].worker.id, 0, len(want.hashes)))
+            holder, skips = self._rows[choice.holder], bool(choice.skips_storage[choice.holder])
+            booking.sources.append(Source(holder.worker.id, 0, len(want.hashes), skips))
         if choice.prefill is not None:
             prefill, policy = self._rows[choice.prefill], self._policy
             least = policy.handoff_min_tokens if policy.handoff == "auto" else 0
-            booking.sources.append(Source(prefill.worker.id, least))
+            skips = bool(choice.skips_storage[choice.prefill])
+            booking.sources.append(Source(prefill.worker.id, least, None, skips))
             if choice.hands_off:
                 self._charge(prefill, want, choice.prefill_tokens)
                 load = np.array([1, ask.paged_tokens, choice.prefill_tokens])

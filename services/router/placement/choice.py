@@ -1,7 +1,7 @@
 """Pure functions that estimate seconds for every worker at once, and pick. A worker is a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +23,9 @@ RECENT_WEIGHT = 0.1
 # for each further request.
 SLACK_SECONDS = 0.05
 # A prefill worker with fewer tokens than this to compute is never passed over.
-LONG_QUEUE_TOKENS = 16384
+LONG_QUEUE_TOKENS = 4096
+# What a pause in a stream counts, beside as long a wait for a first token.
+PAUSE_WEIGHT = 0.25
 # A worker is much busier than the idlest with twice its load, and this much more.
 BUSIER_BY_REQUESTS = 4
 
@@ -101,10 +103,12 @@ class Choice:
     prefill_tokens: int
     # Whether the prefill worker is expected to be asked. Only decode knows for sure what it holds.
     hands_off: bool
+    skips_storage: Column
 
 
 def place(fleet: Fleet, ask: Ask, policy: Policy) -> Choice:
-    held, paces = ask.held, fleet.paces
+    skips_storage, held = without_slow_storage(fleet, ask.held)
+    ask, paces = replace(ask, held=held), fleet.paces
     own = load_seconds(fleet, held)
     holder = best_holder(fleet, held, own)
     # For each worker, the seconds until it has the holder's part of the prompt.
@@ -139,7 +143,17 @@ def place(fleet: Fleet, ask: Ask, policy: Policy) -> Choice:
     hands_off = prefill is not None and not nearly_whole and reach < ask.paged_tokens
     made = ask.paged_tokens - max(reach, int(held.expected[prefill])) if hands_off else 0
     left = ask.prompt_tokens - ask.paged_tokens if hands_off else missing
-    return Choice(decode, holder if fetches else None, prefill, left, made, hands_off)
+    return Choice(
+        decode, holder if fetches else None, prefill, left, made, hands_off, skips_storage
+    )
+
+
+def without_slow_storage(fleet: Fleet, held: Held) -> tuple[Column, Held]:
+    """Who would read its stored pages later than they can be computed, and what is then held."""
+    paces = fleet.paces
+    slow = (held.stored - held.memory) * (paces.storage - paces.compute.mean()) > SLACK_SECONDS
+    expected = np.where(slow & (held.expected == held.stored), held.memory, held.expected)
+    return slow, held._replace(stored=np.where(slow, held.memory, held.stored), expected=expected)
 
 
 def load_seconds(fleet: Fleet, held: Held) -> Column:
@@ -185,9 +199,10 @@ def choose_prefill(
     prefill = choose(fleet, ask, policy, fleet.prefills, seconds)
     if policy.handoff == "always" or load.backlog[prefill] < LONG_QUEUE_TOKENS:
         return prefill
-    there = load.backlog[prefill] * paces.compute[prefill] + history[prefill] + work[prefill]
-    # Every stream of a decode worker waits while it computes a prompt.
-    tokens = load.backlog[decode] + (ask.paged_tokens - reach) * (1 + load.requests[decode])
+    there = load.backlog[prefill] * paces.compute[prefill] + seconds[prefill]
+    # Few prompts queue behind one at a decode worker, but every stream there waits for it.
+    pauses = PAUSE_WEIGHT * load.requests[decode]
+    tokens = load.backlog[decode] + (ask.paged_tokens - reach) * (1 + pauses)
     return prefill if not work[prefill] or there <= tokens * paces.compute[decode] else None
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from baton.engine import pace
 from baton.protos.member_pb2 import Paces, PageFormat, Status, WorkerInfo
 from baton.services.router.placement.board import Board, Source, Want, Worker
 from baton.services.router.placement.choice import LONG_QUEUE_TOKENS, Policy
@@ -80,9 +81,32 @@ def test_a_peer_is_asked_before_shared_storage_only_if_it_is_quicker(storage, so
     assert place(board, pages("a")).sources == sources
 
 
+@pytest.mark.parametrize(("storage", "skipped"), [(9e-4, False), (2e-3, True)])
+def test_storage_that_is_slower_than_computing_is_passed_over(storage, skipped):
+    board = board_of("d1 p1", storage="shared")
+    board.index.add("p1", "storage", pages("a"))
+    for name in "d1", "p1":
+        report(board, name, storage=storage)
+    booking = place(board, pages("a"))
+    assert (booking.skip_storage, booking.sources) == (skipped, [Source("p1", 256, None, skipped)])
+    assert board.booked_requests("p1") == skipped
+
+
+def test_a_pace_needs_evidence_follows_change_and_is_forgotten():
+    now = [0.0]
+    peer = pace.Paces(lambda: now[0]).peer
+    peer.observe(16, 5.0)
+    assert peer.seconds == 0
+    for _ in range(100):
+        peer.observe(1000, 0.01)
+    assert peer.seconds == pytest.approx(1e-5, rel=0.01)
+    now[0] = 61
+    assert peer.seconds == 0
+
+
 def test_a_burst_spreads_before_any_report_and_its_bookings_return_to_zero():
     board = board_of("d1 d2 d3 p1 p2")
-    bookings = [place(board, pages(number)) for number in range(12)]
+    bookings = [place(board, pages(number, 32)) for number in range(12)]
     assert Counter(b.decode for b in bookings) == {"d1": 4, "d2": 4, "d3": 4}
     assert Counter(b.sources[0].id for b in bookings) == {"p1": 6, "p2": 6}
     for booking in bookings * 2:
@@ -113,7 +137,7 @@ def test_a_full_worker_is_avoided_whatever_it_holds():
 
 @pytest.mark.parametrize(
     ("handoff", "streams", "skipped"),
-    [("auto", 0, "busy"), ("auto", 20, None), ("always", 0, None)],
+    [("auto", 0, "busy"), ("auto", 40, None), ("always", 0, None)],
 )
 def test_a_long_prefill_queue_is_passed_over_if_decode_can_afford_it(handoff, streams, skipped):
     board = board_of("d1 p1", handoff=handoff)
