@@ -70,6 +70,7 @@ def test_a_working_set_beyond_memory_is_reused_and_again_after_a_restart(tiny, w
         wait_for(lambda: indexed(server, name="indexed_storage_pages") == [20 * 25] * 2)
         assert reused(server, whole) >= 0.9
         assert server.metric("sglang:cached_tokens_total", cache_source="storage") == 20 * 384
+        assert server.post("/flush_cache").ok
         details = ask(server, WORKING_SET[0])[1]
         assert (details["storage"], details["storage_backend"]) == (384, "file")
 
@@ -165,14 +166,18 @@ def test_a_routing_key_keeps_requests_on_one_worker(cluster):
     def workers_for(headers, **fields):
         cluster.assert_idle()
         before, cluster.headers = cluster.samples(), headers
-        for token in range(6):
+        for token in range(2):
             assert cluster.post("/v1/completions", {"prompt": [token], **fields}).ok
         after, cluster.headers, name = cluster.samples(), {}, "baton:steps_total"
         ids = [row["id"] for row in cluster.workers("decode")]
         return {w for w in ids if total(after, name, worker=w) > total(before, name, worker=w)}
 
-    [home] = workers_for({"x-sgl-routing-key": "session 1"})
-    assert (workers_for({}, routing_key="session 1"), len(workers_for({}))) == ({home}, 2)
+    homes = set()
+    for key in map(str, range(24)):
+        [home] = workers_for({"x-sgl-routing-key": key})
+        assert workers_for({}, routing_key=key) == {home}
+        homes.add(home)
+    assert len(homes) == 2
     assert len(workers_for({"x-sgl-routing-key": "\xff"})) == 1
 
 

@@ -15,7 +15,7 @@ from tests.rig.servers import Server, generate_body
 
 KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
 OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
-ADMIN = {"/workers", "/flush_cache", "/abort_request"}
+ADMIN = {"/workers", "/flush_cache", "/abort_request", "/hicache/storage-backend/clear"}
 
 
 @pytest.fixture(scope="module")
