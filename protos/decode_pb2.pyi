@@ -153,10 +153,12 @@ class KeepRequest(_message.Message):
     SOURCES_FIELD_NUMBER: _builtins.int
     PIN_SECONDS_FIELD_NUMBER: _builtins.int
     SKIP_STORAGE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     pin_seconds: _builtins.float
     """0 pins nothing. A pin replaces one on the same pages."""
     skip_storage: _builtins.bool
+    priority: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -169,10 +171,11 @@ class KeepRequest(_message.Message):
         sources: _abc.Iterable[Global___Source] | None = ...,
         pin_seconds: _builtins.float = ...,
         skip_storage: _builtins.bool = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "pin_seconds", b"pin_seconds", "skip_storage", b"skip_storage", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "pin_seconds", b"pin_seconds", "priority", b"priority", "skip_storage", b"skip_storage", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,16 +206,20 @@ class ReleaseRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PAGE_HASH_FIELD_NUMBER: _builtins.int
+    AFTER_SECONDS_FIELD_NUMBER: _builtins.int
     page_hash: _builtins.bytes
     """The hash of the pin's last page."""
+    after_seconds: _builtins.float
+    """Above 0 the pin lasts this long from now, however long it had left."""
     def __init__(
         self,
         *,
         page_hash: _builtins.bytes = ...,
+        after_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_hash", b"page_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_seconds", b"after_seconds", "page_hash", b"page_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -114,9 +114,8 @@ class Index:
         for (device, host, stored, new, old), _, end in runs(hashes, look_up):
             memory = device | host
             anywhere = memory | self._with_sharers(stored)
-            held = (
-                device | (memory | (anywhere | (anywhere | new | old) << width) << width) << width
-            )
+            expected = anywhere | new | old
+            held = device | memory << width | anywhere << 2 * width | expected << 3 * width
             if ended := going & ~held:
                 stop(ended)
                 if not (going := going ^ ended):

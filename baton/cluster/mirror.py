@@ -1,6 +1,7 @@
 """A router's in-memory copy of what Redis holds, so that no request waits on Redis."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ import msgspec
 from baton.cluster import store
 from baton.cluster.index import Index
 from baton.config.settings import TIERS
+
+log = logging.getLogger(__name__)
 
 # Members announce their arrival and their changes, so a survey is only for departures and gaps.
 SURVEY_SECONDS = 5.0
@@ -48,11 +51,14 @@ class Mirror:
                 while (left := until - time.monotonic()) > 0:
                     store.heed_cancellation()
                     if message := await updates.get_message(timeout=left):
-                        await self._apply(
-                            msgspec.msgpack.decode(message["data"], type=store.Update)
-                        )
+                        await self._apply(message["data"])
 
-    async def _apply(self, update: store.Update) -> None:
+    async def _apply(self, message: bytes) -> None:
+        try:
+            update = msgspec.msgpack.decode(message, type=store.Update)
+        except msgspec.DecodeError as error:
+            log.warning("passing over a message on %s: %s", store.UPDATES, error)
+            return
         entry = self.members.get(update.member_id)
         if entry is None or update.version > entry.version + 1:
             await self._load(update.member_id)

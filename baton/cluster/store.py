@@ -15,8 +15,8 @@ from baton.config.settings import Tier
 log = logging.getLogger(__name__)
 
 # The format's version is part of every name.
-MEMBERS = "baton:1:members"  # a set of ids
-UPDATES = "baton:1:updates"  # a channel of Update
+MEMBERS = "baton:2:members"  # a set of ids
+UPDATES = "baton:2:updates"  # a channel of Update
 
 EXPIRY_SECONDS = 15
 RETRY_SECONDS = 0.5
@@ -25,12 +25,12 @@ OUTAGE = (RedisError, OSError)
 
 def member_key(member_id: str) -> str:
     """Holds a Record."""
-    return f"baton:1:member:{member_id}"
+    return f"baton:2:member:{member_id}"
 
 
 def pages_key(member_id: str, tier: Tier) -> str:
     """Holds the set of page hashes in one of the member's tiers."""
-    return f"baton:1:pages:{member_id}:{tier}"
+    return f"baton:2:pages:{member_id}:{tier}"
 
 
 class Record(msgspec.Struct, frozen=True):

@@ -42,7 +42,7 @@ class Job:
     @property
     def reusable_tokens(self) -> int:
         """Hits and fills end before the first position whose logits are wanted."""
-        if self.request.for_peer:
+        if self.request.pages_only:
             return len(self.tokens)
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
@@ -86,7 +86,7 @@ class Job:
         if token is not None:
             self.tokens.append(token)
         stopped = token in self.stops
-        self.ended = stopped or (self.computed == self.positions and not self.request.for_peer)
+        self.ended = stopped or (self.computed == self.positions and not self.request.pages_only)
         if token is None and not prompt_scores and not self.ended:
             return None
         reuse = None if self.reuse is self._reported_reuse else self.reuse

@@ -141,8 +141,9 @@ class Engine:
                     self._woken.clear()
 
     def _start_fill(self, fills: asyncio.TaskGroup, job: Job) -> None:
-        def ended(_: object) -> None:
-            del self._fills[job]
+        def ended(fill: asyncio.Task[None]) -> None:
+            if self._fills.get(job) is fill:  # A job whose pages were spoiled may have its next.
+                del self._fills[job]
             self.wake()
 
         self._fills[job] = fills.create_task(self._fill(job))

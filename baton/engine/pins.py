@@ -55,8 +55,19 @@ class Pins:
         self._paging.lend(path := cache.match(hashes))
         self.release(hashes[-1])
         self.pages.update(path)
-        expiry = asyncio.get_running_loop().call_later(seconds, self.release, hashes[-1])
-        self._pins[hashes[-1]] = Pin(path, expiry)
+        self._set(hashes[-1], path, seconds)
+
+    def release_after(self, last_hash: bytes, seconds: float) -> int:
+        """Returns the pin's pages, or 0 if there is none."""
+        if not seconds or not (pin := self._pins.get(last_hash)):
+            return self.release(last_hash)
+        pin.expiry.cancel()
+        self._set(last_hash, pin.path, seconds)
+        return len(pin.path)
+
+    def _set(self, last_hash: bytes, path: list[Page], seconds: float) -> None:
+        expiry = asyncio.get_running_loop().call_later(seconds, self.release, last_hash)
+        self._pins[last_hash] = Pin(path, expiry)
 
     def release(self, last_hash: bytes) -> int:
         if not (pin := self._pins.pop(last_hash, None)):
@@ -78,7 +89,8 @@ class Pins:
         """A request that fits the pool must not wait an hour for the pins beside it to expire."""
         spare = self._paging.usable - claim.new - len(claim.hits)
         while len(self.pages) > spare and len(self.pages.keys() - claim.hits) > spare:
-            soonest = min(self._pins, key=lambda key: self._pins[key].expiry.when())
+            in_the_way = (key for key, pin in self._pins.items() if set(pin.path) - set(claim.hits))
+            soonest = min(in_the_way, key=lambda key: self._pins[key].expiry.when())
             pages = self.release(soonest)
             self.broken += 1
             log.warning("a pin of %d pages ends early, for a request that needs its room", pages)

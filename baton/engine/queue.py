@@ -106,7 +106,7 @@ class Queue:
         self._ranked: list[Job] = []
         # The head of `_ranked` in the policy's order, until a job comes or goes.
         self._window: list[Job] | None = None
-        self._overdue: Job | None = None
+        self.overdue: Job | None = None
         self._seats_until_overdue = 0
 
     def __len__(self) -> int:
@@ -131,22 +131,26 @@ class Queue:
 
     def count_seat(self, job: Job) -> None:
         self._seats_until_overdue -= 1
-        if job is self._overdue:
+        if job is self.overdue:
             job.aged, self._seats_until_overdue = True, OVERDUE_SHARE - 1
             self.aged += 1
+
+    def defer_overdue(self) -> None:
+        """The next seat is for the job that has just freed it."""
+        self._seats_until_overdue = max(self._seats_until_overdue, 1)
 
     def in_order(self, running: Collection[Job]) -> Iterator[Job]:
         """No job may come or go while this is read."""
         oldest, since = next(iter(self._since.items()))
         is_due = self._clock() - since >= self.order.ageing_seconds
         has_turn = self.order.reorders and self._seats_until_overdue <= 0
-        self._overdue = oldest if is_due and has_turn else None
-        if self._overdue:
-            yield self._overdue
+        self.overdue = oldest if is_due and has_turn else None
+        if self.overdue:
+            yield self.overdue
         if self._window is None:
             self._window = self._order_window(running)
         jobs = chain(self._window, islice(self._ranked, len(self._window), None))
-        yield from (job for job in jobs if job is not self._overdue)
+        yield from (job for job in jobs if job is not self.overdue)
 
     def _order_window(self, running: Collection[Job]) -> list[Job]:
         if not (policy := POLICIES.get(self.order.policy)):

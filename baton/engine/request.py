@@ -61,7 +61,7 @@ class Request:
     priority: int = 0
     routing_key: str = ""
     # Only make the prompt's pages, and hold them until the request is aborted.
-    for_peer: bool = False
+    pages_only: bool = False
     # For such a request: the length of the answer that the peer will make, which `lof` orders by.
     peer_new_tokens: int = 0
     # Without this it ends with the pages that it could load.

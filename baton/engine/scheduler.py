@@ -22,8 +22,8 @@ from baton.engine.request import Outputs, Request
 
 Deliveries = dict[Sink | None, Outputs]
 
-# Seated prompts are computed oldest first. So where the queue has an order of its own, jobs stay in
-# it while the seated ones have work for this many steps: those in flight, and the next.
+# Seated prompts of one priority are computed oldest first. So where the queue has an order of its
+# own, jobs stay in it while those have work for this many steps: the two in flight, and the next.
 BACKLOG_STEPS = 3
 
 
@@ -39,12 +39,15 @@ class Seats:
         self.pages = column()
         self.mapped = column()  # pages that the runner has been told of
         self.flights = column()  # steps in flight that use the seat
+        self.priority = np.zeros(count)
+        self.overdue_at = np.zeros(count)  # when its prompt goes first, whatever its priority
         self.scores = np.zeros(count, bool)  # whether the prompt is scored
         self.quiet = np.zeros(count, bool)  # whether the job decodes, with only tokens to report
 
     def take(self, seat: int, job: Job) -> None:
         self.planned[seat], self.known[seat] = job.computed, len(job.tokens)
         self.goal[seat] = job.goal
+        self.priority[seat] = job.request.priority
         self.max_length[seat], self.scores[seat] = job.max_length, bool(job.unscored)
         self.pages[seat], self.mapped[seat], self.quiet[seat] = len(job.pages), 0, False
 
@@ -135,45 +138,54 @@ class Scheduler:
         order, paging = self.waiting.order, self.paging
         if not self.waiting or not (self._free_seats or order.priorities):
             return []
-        backlog = sum(job.backlog for job in self.running.values()) if order.reorders else 0
-        seated, most = [], BACKLOG_STEPS * self.limits.step_tokens
+        # Those that wait for pages take no steps, and so must hold up nobody.
+        prompts = [j for j in self.running.values() if order.reorders and j.goal and j.backlog]
+        seated, most, overdue_waits = [], BACKLOG_STEPS * self.limits.step_tokens, False
         for job in self.waiting.in_order(self.running.values()):
-            if backlog >= most and job.request.computes:
+            is_overdue, priority = job is self.waiting.overdue, job.request.priority
+            ahead = sum(j.backlog for j in prompts if j.request.priority >= priority)
+            if ahead >= most and job.request.computes and not is_overdue:
                 break
             if paging.pages_for(len(job.tokens)) > paging.usable or paging.awaits(job):
                 continue
             self.make_way(claim := paging.claim(job))
             # Leave each running job a page to grow into, or this one would soon be preempted.
-            growth = 0 if job.request.for_peer else len(self.running)
+            growth = 0 if job.request.pages_only else len(self.running)
             lacking = claim.cost + growth - paging.cache.available
-            if lacking > 0 or not self._free_seats:
-                self._displace_for(job, lacking)
+            fits = lacking <= 0 and bool(self._free_seats)
+            if not fits and self._displace_for(job, lacking) and not is_overdue:
+                self.waiting.defer_overdue()
+            if not fits and is_overdue:  # The next may not pass it, but may displace others.
+                overdue_waits = True
+            elif not fits or overdue_waits:
                 break
-            self._seat(job, claim)
-            self.waiting.count_seat(job)
-            seated.append(job)
-            backlog += job.backlog if order.reorders else 0
+            else:
+                self.waiting.count_seat(job)
+                self._seat(job, claim)
+                seated.append(job)
+                prompts += [job] if order.reorders and job.goal else []
         for job in seated:
             self.waiting.remove(job)
         return [job for job in seated if job.fill_until is not None]
 
-    def _displace_for(self, job: Job, lacking: int) -> None:
+    def _displace_for(self, job: Job, lacking: int) -> bool:
         """Picks the least urgent jobs that free a seat and the lacking pages, if there are any."""
         order = self.waiting.order
         if self._displaced or not order.priorities or not job.request.computes:
-            return
+            return False
         chosen = []
         for victim in self._victims():
             gap = job.request.priority - victim.request.priority
             if victim.aged or gap <= order.preemption_gap:
-                return
+                break
             chosen.append(victim)
             lacking -= 1 + sum(page.holders == 1 for page in victim.pages)
             if lacking <= 0:
                 self._displaced = chosen
                 self._seats.goal[np.array([victim.seat for victim in chosen])] = 0
                 self.on_preempted()
-                return
+                return True
+        return False
 
     def _send_back_displaced(self) -> None:
         for job in list(self._displaced):
@@ -196,6 +208,8 @@ class Scheduler:
         job.seat = self._free_seats.pop()
         self.running[job.seat] = job
         self._seats.take(job.seat, job)
+        patience = 0 if job.aged else self.waiting.order.ageing_seconds
+        self._seats.overdue_at[job.seat] = self._clock() + patience
 
     def _fill_until(self, job: Job) -> int | None:
         size = self.paging.page_size
@@ -234,10 +248,14 @@ class Scheduler:
         return self._launch(seats, counts)
 
     def _spend_budget(self) -> tuple[np.ndarray, np.ndarray]:
-        """Single tokens go first, so that a long prompt holds up no stream; then oldest first."""
+        """Single tokens go first, so that a long prompt holds up no stream; then the urgent."""
         seats, state = np.fromiter(self.running, np.int64, len(self.running)), self._seats
         wanted = np.maximum(np.minimum(state.known, state.goal) - state.planned, 0)[seats]
-        order = (wanted > 1).argsort(kind="stable")
+        if self.waiting.order.priorities:
+            overdue = state.overdue_at[seats] <= self._clock()
+            order = np.lexsort((np.where(overdue, -np.inf, -state.priority[seats]), wanted > 1))
+        else:
+            order = (wanted > 1).argsort(kind="stable")
         seats, wanted = seats[order], wanted[order]
         counts = np.minimum(self.limits.step_tokens - (wanted.cumsum() - wanted), wanted)
         if not self.limits.chunked:
@@ -248,7 +266,9 @@ class Scheduler:
     def _victims(self) -> list[Job]:
         """The lowest priority first, and within it the youngest. Aged jobs come last."""
         jobs = reversed(self.running.values())
-        able = (j for j in jobs if j.fill_until is None and not j.request.for_peer and not j.ended)
+        able = (
+            j for j in jobs if j.fill_until is None and not j.request.pages_only and not j.ended
+        )
         return sorted(able, key=lambda job: (job.aged, job.request.priority))
 
     def _preempt(self, job: Job) -> None:

@@ -33,10 +33,7 @@ class FileStorage:
             raise ValueError(f"it has no option {next(iter(config.options))!r}")
         self._root, self._cap = config.folder, config.max_bytes
         self._folder = config.folder / config.namespace
-        # Pages give their prompts away.
-        self._root.mkdir(0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            (self._root / "id").symlink_to(secrets.token_hex(8))
+        self._create(secrets.token_hex(8))
         self.id = os.readlink(self._root / "id")
 
     def keys(self) -> list[bytes]:
@@ -63,6 +60,7 @@ class FileStorage:
 
     def write(self, key: bytes, record: memoryview) -> list[bytes]:
         """Nothing is synced: a file that a power cut has torn fails its checksum."""
+        self._create(self.id)  # Somebody may have deleted the folder.
         evicted, path = self._make_room(len(record)), self._path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f"{secrets.token_hex(16)}.draft")
@@ -82,6 +80,12 @@ class FileStorage:
 
     def write_file(self, file: BinaryIO, record: memoryview) -> None:
         file.write(record)
+
+    def _create(self, name: str) -> None:
+        # Pages give their prompts away.
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (self._root / "id").symlink_to(name)
 
     def _path(self, key: bytes) -> Path:
         return self._folder / key.hex()[:2] / f"{key.hex()}.kv"

@@ -38,7 +38,8 @@ class DecodeService(DecodeServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
-        return pb.ReleaseResponse(pages=self._pins.release(request.page_hash))
+        pages = self._pins.release_after(request.page_hash, request.after_seconds)
+        return pb.ReleaseResponse(pages=pages)
 
     async def _keep(self, asked: pb.KeepRequest) -> Job:
         tokens, sources = list(asked.token_ids), read_sources(asked.sources)
@@ -52,7 +53,8 @@ class DecodeService(DecodeServicer):
             cache_salt=asked.cache_salt,
             sources=sources,
             skip_storage=asked.skip_storage,
-            for_peer=True,
+            priority=asked.priority,
+            pages_only=True,
         )
         job = self._engine.submit(request)
         try:

@@ -1,6 +1,7 @@
 """Prefetches, pins and releases a prompt's pages. Workers hold the pins, so any router will do."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 
 import grpc
@@ -15,7 +16,11 @@ from baton.services.router.placement.board import Want
 from baton.services.router.request import Chat, Prompt, Reuse
 from baton.services.router.submission import short_key
 
+log = logging.getLogger(__name__)
+
 RELEASE_SECONDS = 5.0
+# Workers that are asked whether they have room for a pin.
+MOST_TRIES = 8
 STATUSES = {grpc.StatusCode.RESOURCE_EXHAUSTED: 429, grpc.StatusCode.INVALID_ARGUMENT: 400}
 
 
@@ -26,13 +31,17 @@ class Context:
     tokens: list[int]
     salt: str
     hashes: list[bytes]
+    routing_key: str
+    priority: int | None
 
 
 class Contexts:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._roster = dispatcher, dispatcher.roster
 
-    async def read(self, prompt: Prompt, salt: str) -> Context:
+    async def read(
+        self, prompt: Prompt, salt: str, routing_key: str, priority: int | None
+    ) -> Context:
         standard, most = self._roster.standard, self._roster.max_length
         if not standard.caches_prefixes:
             raise RequestError(None, "a server with --disable-radix-cache keeps no pages")
@@ -42,37 +51,57 @@ class Contexts:
             raise RequestError(field, f"must have from 1 to {most} tokens")
         check_ids(field, tokens, standard.model.vocab_size)
         hashes = self._roster.page_hashes(tokens, salt)
-        return Context(tokens[: len(hashes) * standard.page_format.page_size], salt, hashes)
+        return Context(
+            tokens[: len(hashes) * standard.page_format.page_size],
+            salt,
+            hashes,
+            routing_key,
+            priority,
+        )
 
-    async def keep(self, context: Context, routing_key: str, seconds: float) -> Reuse:
-        """In the pool of the decode worker that a request on this prompt would go to now."""
+    async def keep(self, context: Context, seconds: float) -> Reuse:
+        """Where it is pinned already, or else where a request on this prompt would go now."""
         if not context.hashes:
             return Reuse()
-        want = Want(context.hashes, len(context.tokens), 0, short_key(routing_key))
-        decode, sources, booking = self._dispatcher.place(want)
-        request = KeepRequest(
-            token_ids=context.tokens,
-            cache_salt=context.salt,
-            sources=sources,
-            skip_storage=booking.skip_storage,
-            pin_seconds=seconds,
-        )
-        try:
-            return Reuse.of((await decode.stub.Keep(request)).reuse)
-        except grpc.aio.AioRpcError as error:
-            problem = f"{decode.id}: {describe_failure(error)}"
-            raise RequestError(None, problem, STATUSES.get(error.code(), 503)) from None
-        finally:
-            booking.end()
+        if seconds and await self.release(context, seconds):
+            return Reuse(device_tokens=len(context.tokens))
+        want = Want(context.hashes, len(context.tokens), 0, short_key(context.routing_key))
+        while True:
+            decode, sources, booking = self._dispatcher.place(want)
+            request = KeepRequest(
+                token_ids=context.tokens,
+                cache_salt=context.salt,
+                sources=sources,
+                pin_seconds=seconds,
+                skip_storage=booking.skip_storage,
+                priority=self._dispatcher.rank(context.priority),
+            )
+            try:
+                return Reuse.of((await decode.stub.Keep(request)).reuse)
+            except grpc.aio.AioRpcError as error:
+                status = STATUSES.get(error.code(), 503)
+                want = want._replace(avoid=(*want.avoid, decode.id))
+                if status != 429 or len(want.avoid) >= min(len(self._roster.decodes), MOST_TRIES):
+                    problem = f"{decode.id}: {describe_failure(error)}"
+                    raise RequestError(None, problem, status) from None
+            finally:
+                booking.end()
 
-    async def release(self, context: Context) -> bool:
-        """False if it had no pin."""
+    async def release(self, context: Context, after_seconds: float = 0) -> bool:
+        """False if it has no pin."""
 
         async def ask(link: DecodeLink) -> int:
             try:
-                request = ReleaseRequest(page_hash=context.hashes[-1])
+                request = ReleaseRequest(page_hash=context.hashes[-1], after_seconds=after_seconds)
                 return int((await link.stub.Release(request, timeout=RELEASE_SECONDS)).pages)
             except BROKEN as error:
-                raise unavailable(f"{link.id}: {describe_failure(error)}") from None
+                failures.append(f"{link.id}: {describe_failure(error)}")
+                return 0
 
-        return bool(context.hashes) and any(await asyncio.gather(*map(ask, self._roster.decodes)))
+        failures: list[str] = []
+        found = context.hashes and any(await asyncio.gather(*map(ask, self._roster.decodes)))
+        if failures and not found and not after_seconds:
+            raise unavailable(failures[0])
+        for failure in failures:
+            log.warning("a pin may have been missed at %s", failure)
+        return bool(found)

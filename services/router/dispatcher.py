@@ -137,7 +137,7 @@ class Dispatcher:
         tokenizer = None if self.settings.skip_tokenizer_init else self.roster.tokenizer()
         ends = tokenizer.vocabulary.eos_token_ids if tokenizer else ()
         template = write_submit(request, sampling, admitted, self.roster.standard.model, ends)
-        template.priority = self._priority(request)
+        template.priority = self.rank(request.priority)
         hashes = self.roster.page_hashes(admitted.prompt_ids[:-1], request.cache_salt)
         want = Want(hashes, len(admitted.prompt_ids), admitted.max_new_tokens, template.routing_key)
         seed = (
@@ -156,10 +156,10 @@ class Dispatcher:
             submit.sampling.sampling_seed = derive_seed(seed, choice)
             generation.start(admitted, submit, Route(decode, tokenizer, booking))
 
-    def _priority(self, request: Request) -> int:
+    def rank(self, priority: int | None) -> int:
         if self.settings.has_priorities:
-            return rank(request.priority, self.settings.schedule_low_priority_values_first)
-        if request.priority:
+            return rank(priority, self.settings.schedule_low_priority_values_first)
+        if priority:
             self.metrics.priorities_ignored.inc()
             if not self._has_ignored_priority:
                 log.warning("priorities are ignored without --enable-priority-scheduling")

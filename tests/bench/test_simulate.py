@@ -65,10 +65,13 @@ def test_with_room_in_any_tier_nearly_all_possible_reuse_is_reached(layout):
 
 
 def test_without_room_less_is_reused_and_estimates_beat_the_plain_methods():
-    outcomes = [replay(chats(), method, pool_tokens=65536) for method in ("auto", "longest_prefix")]
-    assert outcomes[0].hit_rate < 0.9 * survey(chats(), 512)[1]
-    assert outcomes[0].latency_ms["ttft"]["mean"] < outcomes[1].latency_ms["ttft"]["mean"]
-    assert outcomes[0].busiest_decode < 1.2 < outcomes[1].busiest_decode
+    methods = "auto", "round_robin", "longest_prefix"
+    auto, *plain = (replay(chats(), method, pool_tokens=65536) for method in methods)
+    assert auto.hit_rate < 0.9 * survey(chats(), 512)[1]
+    assert auto.latency_ms["ttft"]["mean"] < min(
+        other.latency_ms["ttft"]["mean"] for other in plain
+    )
+    assert auto.busiest_decode < 1.2 < plain[1].busiest_decode
 
 
 def simulate(tmp_path, *flags):

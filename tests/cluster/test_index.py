@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+import shutil
 import subprocess
 from itertools import takewhile
 
 import pytest
 from redis import Redis
 
+from baton.cluster import store
 from baton.cluster.index import Index
 from baton.cluster.mirror import Mirror
 from baton.cluster.registration import Registration
@@ -15,6 +17,14 @@ from baton.config.errors import StartupError
 from baton.config.settings import TIERS
 from tests.rig.engines import eventually
 from tests.rig.servers import free_port, redis_server
+
+
+@pytest.fixture(params=["redis-server", "valkey-server"])
+def redis(request):
+    if not shutil.which(request.param):
+        pytest.skip(f"{request.param} is not on the PATH")
+    with redis_server(program=request.param) as running:
+        yield running
 
 
 def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
@@ -87,6 +97,8 @@ def test_a_missed_update_makes_the_mirror_read_the_sets_again(redis):
         await eventually(lambda: index.pages("decode-1", "host") == held)
         index.replace("decode-1", "host", {b"stale"})
         mirror.members["decode-1"].version -= 1
+        with Redis.from_url(redis.url) as direct:
+            direct.publish(store.UPDATES, b"not an update")
         held.add(b"b")
         worker.page_changed("host", b"b", True)
         await eventually(lambda: index.pages("decode-1", "host") == held)

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from redis import Redis
@@ -95,6 +94,7 @@ def test_a_hot_prefix_is_copied_to_the_idle_worker_and_not_computed_again(cluste
 def test_bookings_return_to_zero_after_errors_and_disconnects_and_nobody_is_blamed(cluster):
     for _ in range(50):
         assert cluster.post("/generate", generate_body([1], {"top_p": 7})).status_code == 400
+        assert cluster.post("/cache/pin", {"prompt": [1] * 300}).status_code == 429
     body = generate_body(
         token_ids(40, seed=31), {"max_new_tokens": 400, "ignore_eos": True, "n": 40}
     )
@@ -186,14 +186,18 @@ def pinned(server):
 
 
 def test_a_pinned_chat_outlasts_other_traffic_until_it_is_released(cluster):
-    chat = {"messages": [{"role": "user", "content": "Use the tool. " * 10}], "max_tokens": 1}
+    chat = {
+        "messages": [{"role": "user", "content": "Use the tool. " * 10}],
+        "max_tokens": 1,
+        "routing_key": "k",
+    }
     reply = cluster.post("/cache/pin", chat).json()
     assert reply == {"tokens": 144, "cached_tokens": 0, "cached_tokens_details": None, "ttl": 300}
-    with ThreadPoolExecutor(4) as clients:
-        list(clients.map(lambda seed: ask(cluster, token_ids(300, seed)), range(100, 112)))
+    for seed in range(100, 104):
+        ask(cluster, token_ids(300, seed), routing_key="k")
     answer = cluster.post("/v1/chat/completions", chat | {"return_cached_tokens_details": True})
     details = answer.json()["sglext"]["cached_tokens_details"]
-    assert (details["device"] + details["peer"], pinned(cluster)) == (144, 144)
+    assert (details["device"], pinned(cluster)) == (144, 144)
 
     assert cluster.post("/cache/release", chat | {"cache_salt": "other"}).json() == {"tokens": 0}
     assert cluster.post("/cache/release", chat).json() == {"tokens": 144}
@@ -202,13 +206,17 @@ def test_a_pinned_chat_outlasts_other_traffic_until_it_is_released(cluster):
 
 def test_pins_expire_are_capped_and_yield_to_a_request_that_needs_the_whole_pool(cluster):
     body = {"input_ids": token_ids(200, seed=40), "routing_key": "k"}
-    assert cluster.post("/cache/pin", body | {"ttl": 0.2}).ok
-    assert cluster.post("/cache/pin", body | {"ttl": 600}).ok
-    time.sleep(0.4)
+    assert cluster.post("/cache/pin", body | {"ttl": 1}).ok
+    for key in "kabcdef":  # Wherever a request would go now, the one pin is renewed.
+        assert cluster.post("/cache/pin", body | {"ttl": 600, "routing_key": key}).ok
+    time.sleep(1.2)
     longer = body | {"input_ids": body["input_ids"] + token_ids(60, seed=41)}
     assert cluster.post("/cache/pin", longer | {"ttl": 0.2}).json()["cached_tokens"] == 192
     wait_for(lambda: pinned(cluster) == 192)
-    refusal = cluster.post("/cache/pin", body | {"cache_salt": "another"})
+    elsewhere = body | {"cache_salt": "another"}
+    assert cluster.post("/cache/pin", elsewhere).ok
+    refusal = cluster.post("/cache/pin", body | {"cache_salt": "a third"})
+    assert cluster.post("/cache/release", elsewhere).json() == {"tokens": 192}
     assert (refusal.status_code, "--max-pinned-fraction allows 256" in refusal.text) == (429, True)
 
     sampling = {"max_new_tokens": 400, "ignore_eos": True}

@@ -114,6 +114,29 @@ def test_a_higher_priority_displaces_the_lowest_which_resumes_unharmed(room, pri
     assert all(tokens == expected_output(job.request) for job, tokens in world.outputs.items())
 
 
+@pytest.mark.parametrize("seats", [1, 2])
+def test_an_urgent_job_waits_neither_for_an_overdue_one_nor_for_a_long_prompt(seats):
+    world = World(pages=600, seats=seats, order=Order(priorities=True))
+    for token in range(seats):
+        world.add(Request([token] * 900, 200))
+    world.add(Request([7], 9))
+    step(world, 2)
+    world.now = 31 if seats == 1 else 0
+    urgent = world.add(Request([8] * 20, 2, priority=99))
+    step(world, 6)
+    assert urgent.ended
+
+
+def test_a_seated_prompt_does_not_yield_its_steps_for_ever():
+    world = World(pages=900, order=Order(priorities=True))
+    meek = world.add(Request([1] * 64, 1))
+    step(world)
+    for world.now in range(40):
+        world.add(Request([world.now + 2] * 16, 1, priority=1))
+        step(world)
+        assert meek.ended == (world.now >= 32)
+
+
 def test_nobody_is_displaced_in_vain():
     world = World(pages=20, step_tokens=64, order=Order(priorities=True))
     low = world.add(Request([1] * 5, 8))

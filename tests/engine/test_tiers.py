@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import shutil
 import threading
 from dataclasses import replace
 
@@ -128,11 +129,15 @@ async def test_one_prompt_comes_from_all_three_tiers(tiny, cold, stored):
 
 
 @in_loop
-async def test_a_host_tier_no_larger_than_the_pool_still_passes_a_whole_prompt(tiny, cold, stored):
+async def test_a_host_tier_no_larger_than_the_pool_still_passes_a_whole_prompt(
+    tiny, cold, stored, monkeypatch
+):
     await store(tiny, stored)
+    gate, _ = hold_back(monkeypatch, FileStorage, "write_file")  # A write holds part of the tier.
     async with worker("decode", tiny, **stored | {"hicache_ratio": 1}) as member:
-        await generate(member.engine, Request(token_ids(100, seed=5), 1))
         await crowd_out(member)
+        await asyncio.sleep(0.2)
+        asyncio.get_running_loop().call_later(0.2, gate.set)
         answer = await generate(member.engine, REQUEST)
         assert (answer, answer.reuse) == (cold, Reuse(storage_tokens=192))
 
@@ -259,7 +264,9 @@ async def test_a_stalled_read_holds_up_no_step_and_a_request_only_as_its_policy_
         "hicache_storage_prefetch_policy": policy,
         "hicache_storage_backend_extra_config": timeouts,
     }
+    flags |= {"schedule_policy": "lpm", "chunked_prefill_size": 32}
     async with worker("decode", tiny, **stored | flags) as member:
+        await eventually(lambda: series(member, "baton:kv_stored_tokens"))
         waiting = asyncio.create_task(generate(member.engine, REQUEST))
         await eventually(entered.is_set)
         assert len((await generate(member.engine, Request([1, 2], 30))).tokens) == 30
@@ -277,7 +284,7 @@ async def test_a_waiting_jobs_pages_are_read_ahead(tiny, cold, stored):
     await store(tiny, stored)
     flags = {"hicache_storage_prefetch_policy": "best_effort", "max_running_requests": 1}
     async with worker("decode", tiny, **stored | flags) as member:
-        seat = member.engine.submit(Request([1], 0, for_peer=True))
+        seat = member.engine.submit(Request([1], 0, pages_only=True))
         waiting = asyncio.create_task(generate(member.engine, REQUEST))
         await eventually(lambda: series(member, "sglang:hicache_host_used_tokens") == 192)
         member.engine.abort(seat)
@@ -315,6 +322,75 @@ async def test_a_late_load_for_an_aborted_job_spoils_no_other(tiny, cold, monkey
         await settle(member.engine)
         again = await generate(member.engine, other)
         assert (again, again.reuse) == (expected, Reuse(device_tokens=80))
+
+
+@pytest.mark.parametrize("loss", ["cleared", "deleted"])
+@in_loop
+async def test_a_prefix_that_storage_has_lost_is_stored_again_at_its_next_use(
+    tiny, stored, tmp_path, loss
+):
+    async with worker("decode", tiny, **stored) as member:
+        await generate(member.engine, Request(PROMPT[:65], 0))
+        await member.before_stop()
+        await (
+            member.engine.tiers.storage.clear()
+            if loss == "cleared"
+            else asyncio.to_thread(shutil.rmtree, tmp_path)
+        )
+        await generate(member.engine, REQUEST)
+    async with worker("decode", tiny, **stored) as member:
+        assert (await generate(member.engine, REQUEST)).reuse == Reuse(storage_tokens=192)
+
+
+@in_loop
+async def test_a_flush_that_gives_up_on_storage_leaks_no_page(tiny, stored, monkeypatch):
+    monkeypatch.setattr("baton.engine.tiers.lower.DRAIN_SECONDS", 0.1)
+    gate, entered = hold_back(monkeypatch, FileStorage, "write_file")
+    async with worker("decode", tiny, hicache_write_policy="write_back", **stored) as member:
+        await generate(member.engine, REQUEST)
+        assert await member.engine.flush_cache(5)
+        await eventually(entered.is_set)
+        gate.set()
+        host = member.engine.tiers.host.cache
+        await eventually(lambda: host.available == host.capacity)
+
+
+@in_loop
+async def test_a_job_whose_second_fill_follows_its_first_at_once_can_be_aborted(
+    tiny, cold, monkeypatch
+):
+    async def spoil(job, source):
+        member.engine.wake()  # So the loop runs before the first fill's task is seen to be done.
+        return False
+
+    async with worker("decode", tiny, **HOST) as member:
+        await generate(member.engine, REQUEST)
+        await crowd_out(member)
+        tiers, member.engine.ask = member.engine.tiers, spoil
+        gate, entered = hold_back(monkeypatch, member.fills.transport._arena, "copy_in")
+
+        async def load(job, tier, real=tiers.load):
+            await (real(job, tier) if job.admissions == 2 else asyncio.sleep(0))
+
+        tiers.load = load
+        job = member.engine.submit(replace(REQUEST, sources=[Source("peer", cached_pages=9)]))
+        await eventually(entered.is_set)
+        member.engine.abort(job)
+        gate.set()
+        await settle(member.engine)
+        assert await generate(member.engine, REQUEST) == cold
+
+
+@in_loop
+async def test_only_a_pin_that_is_in_the_way_is_broken(tiny):
+    async with worker("decode", tiny, max_pinned_fraction=0.5, **PLAIN) as member:
+        for tokens, seconds in (PROMPT[:64], 60), (token_ids(64, seed=3), 600):
+            job = member.engine.submit(Request(tokens, 0, pages_only=True))
+            await eventually(lambda job=job: job.computed == 64)
+            member.pins.pin(job, seconds)
+            member.engine.abort(job)
+        await generate(member.engine, Request(PROMPT + PROMPT[:100], 1))
+        assert (member.pins.broken, len(member.pins.pages)) == (1, 4)
 
 
 PLUGIN = """

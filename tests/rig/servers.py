@@ -76,8 +76,8 @@ class Process:
 
 
 class Redis:
-    def __init__(self, *options):
-        self._program = shutil.which("redis-server") or shutil.which("valkey-server")
+    def __init__(self, *options, program=None):
+        self._program = program or shutil.which("redis-server") or shutil.which("valkey-server")
         if not self._program:
             pytest.fail("these tests need Redis: apt install redis-server, or brew install redis")
         self.port, self._options = free_port(), options
@@ -90,8 +90,8 @@ class Redis:
 
 
 @contextlib.contextmanager
-def redis_server(*options):
-    redis = Redis(*options)
+def redis_server(*options, program=None):
+    redis = Redis(*options, program=program)
     redis.start()
     try:
         yield redis

@@ -34,7 +34,7 @@ def make_request(asked: Request, receiver: str, first_page: int) -> Request:
         max_new_tokens=0,
         peer_new_tokens=asked.max_new_tokens,
         sources=[Source(receiver, cached_pages=first_page)],
-        for_peer=True,
+        pages_only=True,
     )
 
 
@@ -46,6 +46,6 @@ def load_request(tokens: Sequence[int], salt: str, skip_storage: bool) -> Reques
         cache_salt=salt,
         skip_storage=skip_storage,
         priority=FIRST_IN_LINE,
-        for_peer=True,
+        pages_only=True,
         computes=False,
     )

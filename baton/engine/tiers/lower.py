@@ -1,7 +1,6 @@
 """Copies pages between the pool and the host tier, and fills a job from the tiers below."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +41,7 @@ class LowerTiers:
         self._scheduler, self._paging, self._wake = scheduler, scheduler.paging, wake
         self._arena, self._pages, self._chunk = arena, pages, chunk
         self._changed, self._copying = asyncio.Event(), asyncio.Lock()
+        self._draining: asyncio.Task[None] | None = None
         # One for each direction, so that a request never waits behind a write-back.
         self._up, self._down = (
             ThreadPoolExecutor(1, n, arena.device.enter) for n in ("up", "down")
@@ -72,11 +72,15 @@ class LowerTiers:
     async def drain(self) -> None:
         """Before a stop or a flush: stores what is still on its way down."""
         if self.storage:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(DRAIN_SECONDS):
-                    self.host.make_last_copies_due()
-                    await self._copy_down()
-                    await self.storage.write_pending()
+            # It is never cancelled, since a thread may be using the pages that it holds.
+            if not self._draining or self._draining.done():
+                self._draining = asyncio.create_task(self._drain(self.storage))
+            await asyncio.wait([self._draining], timeout=DRAIN_SECONDS)
+
+    async def _drain(self, storage: "StorageTier") -> None:
+        self.host.make_last_copies_due()
+        await self._copy_down()
+        await storage.write_pending()
 
     async def load(self, job: Job, tier: Tier) -> None:
         """Stored pages come by way of the host tier, so that no slow read ever holds the job's."""

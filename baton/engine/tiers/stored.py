@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 PAUSE_SECONDS = 10.0
 # Uses are gathered for this long, so that a prefix in constant use is touched seldom.
 TOUCH_SECONDS = 1.0
+ROOM_SECONDS = 0.005
 # So many jobs at the head of the queue have their pages read while they wait.
 READ_AHEAD_JOBS = 4
 # More than this are under way only when storage has stalled.
@@ -110,7 +111,8 @@ class StorageTier:
             if job.computed == before or time.monotonic() >= deadline:
                 break
             read = None if is_done else read
-        if job.computed < until:
+        missing = job.hashes[job.computed // self._paging.page_size : job.fill_until]
+        if missing and (seconds or missing[0] in self.cached):
             self.timeouts += 1
             level = logging.WARNING if seconds else logging.DEBUG
             log.log(level, "storage is too slow; going on without what it may still have")
@@ -154,7 +156,10 @@ class StorageTier:
                 elif other := self._reading.get(hashes[at]):
                     await other.wait()
                 elif not host.available:
-                    return True
+                    if path or job.fill_until is None:
+                        return True
+                    # A seated job's pages have room here, once other copies have let go of it.
+                    await asyncio.sleep(ROOM_SECONDS)
                 else:
                     keys = list(takewhile(is_absent, hashes[at : at + self._chunk]))
                     path += (copies := await self._read_pages(job, at, keys))
@@ -216,7 +221,10 @@ class StorageTier:
                 touched = time.monotonic()
 
     async def write_pending(self) -> None:
+        used = self._to_touch.copy()
+        await self._touch()
         await self._write()
+        self.used(list(reversed(used)))  # Again, so that what was just written takes its place.
         await self._touch()
 
     async def _write(self) -> bool:
@@ -237,12 +245,13 @@ class StorageTier:
         return True
 
     async def _touch(self) -> None:
-        keys = [key for key in self._to_touch if key in self.cached]
-        self._to_touch.clear()
+        used, self._to_touch = self._to_touch, OrderedDict()
+        keys = [key for key in used if key in self.cached]
         for key in keys:
             self.cached.move_to_end(key)
-        gone = await self.records.touch(keys)
-        self._forget(gone)
+        self._forget(await self.records.touch(keys))
+        # A prefix that storage has evicted and memory has not is needed by all that follow it.
+        gone = (key for key in reversed(used) if key not in self.cached)
         self._to_write.update((key, None) for key in gone if key in self._host.cache.cached)
         if self._to_write:
             self._pending.set()

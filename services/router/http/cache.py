@@ -10,7 +10,7 @@ from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.http import chat, exchange
 from baton.services.router.http.exchange import Json, Label, read_body, reply
 from baton.services.router.http.generate import cached_details
-from baton.services.router.request import Prompt, namespace, read_chat
+from baton.services.router.request import Priority, Prompt, namespace, read_chat
 from baton.services.router.router import Router
 
 USUAL_TTL = 300.0
@@ -28,6 +28,7 @@ class Body(Struct):
     cache_salt: Label = ""
     extra_key: Label = ""
     routing_key: Label = ""
+    priority: Priority | None = None
     ttl: Annotated[float, Meta(gt=0)] | None = None
 
 
@@ -42,11 +43,13 @@ async def read_call(router: Router, request: web.Request) -> tuple[Body, Context
         given.append(read_chat(body.messages, variables, body.continue_final_message))
     if len(given) != 1:
         raise RequestError("prompt", "give one of prompt, text, input_ids and messages")
-    return body, await router.contexts.read(given[0], namespace(body.cache_salt, body.extra_key))
+    salt = namespace(body.cache_salt, body.extra_key)
+    key = exchange.routing_key(request, body.routing_key)
+    return body, await router.contexts.read(given[0], salt, key, body.priority)
 
 
-async def keep(router: Router, context: Context, key: str, seconds: float) -> Json:
-    reuse = await router.contexts.keep(context, key, seconds)
+async def keep(router: Router, context: Context, seconds: float) -> Json:
+    reuse = await router.contexts.keep(context, seconds)
     return {
         "tokens": len(context.tokens),
         "cached_tokens": reuse.cached_tokens,
@@ -59,15 +62,14 @@ async def pin(router: Router, request: web.Request) -> web.Response:
     longest = router.settings.max_pin_seconds
     if (ttl := body.ttl or min(USUAL_TTL, longest)) > longest:
         raise RequestError("ttl", f"--max-pin-seconds allows {longest:g}")
-    key = exchange.routing_key(request, body.routing_key)
-    return reply(await keep(router, context, key, ttl) | {"ttl": ttl})
+    return reply(await keep(router, context, ttl) | {"ttl": ttl})
 
 
 async def prefetch(router: Router, request: web.Request) -> web.Response:
     body, context = await read_call(router, request)
     if body.ttl:
         raise RequestError("ttl", "only /cache/pin keeps pages for a time")
-    return reply(await keep(router, context, exchange.routing_key(request, body.routing_key), 0))
+    return reply(await keep(router, context, 0))
 
 
 async def release(router: Router, request: web.Request) -> web.Response:

@@ -19,6 +19,8 @@ USUAL_COMPUTE = 1e-4
 USUAL_RATIOS = np.array([1, 0.05, 0.2, 0.1, 100])[:, None]
 # Past work counts half after this many placements for each worker.
 RECENT_PLACEMENTS = 8
+# The board's table has these fields of a Fleet, for each worker.
+LOAD, PACES, RECENT, CHOSEN, ROWS = slice(0, 3), slice(3, 8), 8, 9, 10
 
 
 class Worker(NamedTuple):
@@ -33,6 +35,8 @@ class Want(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     routing_key: str = ""
+    # Decode workers, though not all of them.
+    avoid: tuple[str, ...] = ()
 
 
 class Source(NamedTuple):
@@ -52,12 +56,12 @@ class Account:
     booked: np.ndarray = field(default_factory=lambda: np.zeros(3))
     # What its last report had beyond that: other routers' requests.
     foreign: np.ndarray = field(default_factory=lambda: np.zeros(3))
-    # Its column of the board's table: the load, the paces, its recent work and its last turn.
-    cells: np.ndarray = field(default_factory=lambda: np.zeros(10))
+    # A view of its part of the board's table.
+    cells: np.ndarray = field(default_factory=lambda: np.zeros(ROWS))
 
     def book(self, load: np.ndarray) -> None:
         self.booked += load
-        self.cells[:3] = self.booked + self.foreign
+        self.cells[LOAD] = self.booked + self.foreign
 
 
 @dataclass
@@ -97,7 +101,7 @@ class Board:
         """These are the workers from now on. Their pages have one size."""
         self._accounts = {w.id: self._accounts.get(w.id) or Account(w) for w in workers}
         self._rows = list(self._accounts.values())
-        self._table = np.zeros((10, len(workers)))
+        self._table = np.zeros((ROWS, len(workers)))
         for row, account in enumerate(self._rows):
             self._table[:, row] = account.cells
             account.cells = self._table[:, row]
@@ -113,10 +117,10 @@ class Board:
             seats=np.array([info.max_running_requests for info in infos], float),
             pool_tokens=np.array([info.pool_tokens for info in infos], float),
             seeds=np.array([number_of(worker.id) for worker in workers], np.uint64),
-            load=Load(*self._table[:3]),
-            paces=Paces(*self._table[3:8]),
-            recent=self._table[8],
-            chosen=self._table[9],
+            load=Load(*self._table[LOAD]),
+            paces=Paces(*self._table[PACES]),
+            recent=self._table[RECENT],
+            chosen=self._table[CHOSEN],
         )
 
     def report(self, worker_id: str, status: Status) -> None:
@@ -124,7 +128,7 @@ class Board:
             load = status.running + status.waiting, status.request_tokens, status.backlog_tokens
             account.foreign = np.maximum(load - account.booked, 0)
             account.book(np.zeros(3))
-            account.cells[3:8] = [getattr(status.paces, name) for name in Paces._fields]
+            account.cells[PACES] = [getattr(status.paces, name) for name in Paces._fields]
 
     def booked_requests(self, worker_id: str) -> int:
         return int(self._accounts[worker_id].booked[0]) if worker_id in self._accounts else 0
@@ -137,10 +141,14 @@ class Board:
         ask = Ask(
             want.prompt_tokens, len(want.hashes) * self._page_size, want.new_tokens, held, key
         )
-        choice = place(replace(self._fleet, paces=self._paces()), ask, self._policy)
+        fleet = replace(self._fleet, paces=self._paces())
+        if want.avoid:
+            others = [self._rows[row].worker.id not in want.avoid for row in fleet.decodes]
+            fleet = replace(fleet, decodes=fleet.decodes[others])
+        choice = place(fleet, ask, self._policy)
 
         self._placements += 1
-        self._table[8] *= 0.5 ** (1 / RECENT_PLACEMENTS / len(self._rows))
+        self._table[RECENT] *= 0.5 ** (1 / RECENT_PLACEMENTS / len(self._rows))
         decode = self._rows[choice.decode]
         booking = Booking(
             decode.worker.id, bool(choice.skips_storage[choice.decode]), [], None, [], []
@@ -167,14 +175,14 @@ class Board:
         return booking
 
     def _charge(self, account: Account, want: Want, tokens: int) -> None:
-        account.cells[8] += tokens
-        account.cells[9] = self._placements
+        account.cells[RECENT] += tokens
+        account.cells[CHOSEN] = self._placements
         if account.worker.info.caches_prefixes:
             self.index.guess(account.worker.id, want.hashes)
 
     def _paces(self) -> Paces:
         """What a worker has not measured is taken from those that have."""
-        reported = self._table[3:8]
+        reported = self._table[PACES]
         known = reported > 0
         means = reported.sum(1, keepdims=True) / np.maximum(known.sum(1, keepdims=True), 1)
         usual = np.where(means > 0, means, USUAL_RATIOS * (means[0, 0] or USUAL_COMPUTE))

@@ -26,6 +26,9 @@ def test_an_urgent_request_displaces_a_stream_which_loses_nothing(tiny):
             server.openai.completions.create(model="m", prompt="x" * 40, extra_body={"priority": 9})
             assert f'"output_ids":{expected}'.replace(" ", "") in reply.text
         assert '"num_retractions":1' in reply.text
+        with server.post("/generate", body, stream=True) as reply:
+            wait_for(lambda: server.metric("sglang:num_running_reqs"))
+            assert server.post("/cache/prefetch", {"prompt": "y" * 40}).ok
         assert server.metric("baton:displaced_requests_total") == 1
 
 
