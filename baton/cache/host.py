@@ -1,7 +1,7 @@
 """The host tier's books: what it has, and which of the pool's pages to copy next. No bytes here.
 
 A page is copied without being held, so a copy never keeps a step from its pages. If the page is
-evicted meanwhile, the copy may be torn, and is thrown away.
+evicted meanwhile, the copy may be torn, and is thrown away. Only a new job waits for copies.
 """
 
 from collections import OrderedDict
@@ -27,6 +27,7 @@ class HostTier:
         self._pool, self._policy, self._ahead = pool, policy, ahead
         self._uncopied: dict[bytes, Page] = {}
         self._due: OrderedDict[bytes, Page] = OrderedDict()
+        self._copying: set[Page] = set()
         # Copies are held while the pool has the page. Else a prefix in constant use would be the
         # oldest here, and its loss would cut off every page that follows it.
         self._shadows: dict[bytes, Page] = {}
@@ -52,14 +53,24 @@ class HostTier:
         if self._policy == "write_back":
             self._make_due(self._uncopied.values())
 
+    def is_saving(self, count: int) -> bool:
+        """Whether to give out this many pages now would evict one that is about to be copied."""
+        if not (self._copying or (self._due and self.cache.available)):
+            return False
+        self.on_change()  # Room may have come free for copies that lacked it.
+        evicted = islice(self._pool.victims(), max(count - self._pool.free, 0))
+        return any(page in self._copying or page.hash in self._due for page in evicted)
+
     def begin_copies(self, most: int) -> list[Copy]:
         count = min(most, len(self._due), self.cache.available)
         pages = [self._due.popitem(last=False)[1] for _ in range(count)]
+        self._copying.update(pages)
         return list(zip(pages, self.cache.allocate(count), strict=True))
 
     def end_copies(self, copies: list[Copy]) -> None:
         for page, copy in copies:
             assert page.hash
+            self._copying.discard(page)
             if self._pool.cached.get(page.hash) is page:
                 copy.label = page.label
                 self.publish(copy, page.hash)

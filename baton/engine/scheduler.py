@@ -79,6 +79,8 @@ class Scheduler:
         self.make_way: Callable[[Claim], None] = lambda claim: None
         # Whether a lower tier may have the page with this hash.
         self.may_load: Callable[[bytes], bool] = lambda page_hash: False
+        # Whether taking this many pages should wait for copies of those that it would evict.
+        self.is_saving: Callable[[int], bool] = lambda pages: False
         self.waiting = Queue(order, paging, clock)
         # By seat, oldest first. An ended job stays until no step in flight uses it.
         self.running: dict[int, Job] = {}
@@ -157,7 +159,7 @@ class Scheduler:
                 self.waiting.defer_overdue()
             if not fits and is_overdue:  # The next may not pass it, but may displace others.
                 overdue_waits = True
-            elif not fits or overdue_waits:
+            elif not fits or overdue_waits or self.is_saving(claim.new):
                 break
             else:
                 self.waiting.count_seat(job)

@@ -69,9 +69,9 @@ def leave_only_the_disk() -> None:
 if __name__ == "__main__":
     with serving("--decode-workers", "2", "--load-balance-method", "round_robin"):
         measure("peer", lambda: None)
-    tiers = "--enable-hierarchical-cache", "--max-total-tokens", "2064", "--hicache-ratio", "4"
+    tiers = "--enable-hierarchical-cache", "--max-total-tokens", "4096", "--hicache-ratio", "2"
     with serving(*tiers):
-        measure("host", lambda: first_token(new_prefix()))
+        measure("host", lambda: [first_token(new_prefix()) for _ in range(2)])
     for backend in "file", "nixl":
         print(f"With the {backend} back end:")
         with serving(

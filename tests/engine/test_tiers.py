@@ -298,12 +298,23 @@ async def test_a_stalled_copy_down_holds_up_nothing_and_its_late_bytes_are_dropp
     async with worker("decode", tiny, **HOST) as member:
         gate, entered = hold_back(monkeypatch, member.fills.transport._arena, "copy_out")
         await generate(member.engine, REQUEST)
-        await crowd_out(member)
+        assert len((await generate(member.engine, Request([1], 318))).tokens) == 318
         assert entered.is_set()
         gate.set()
         await eventually(lambda: series(member, "baton:pages_not_copied_total", tier="host") == 13)
         answer = await generate(member.engine, REQUEST)
         assert (answer, answer.reuse) == (cold, Reuse())
+
+
+@in_loop
+async def test_a_new_job_lets_the_pages_that_it_evicts_be_copied_first(tiny, cold, monkeypatch):
+    async with worker("decode", tiny, **HOST) as member:
+        gate, _ = hold_back(monkeypatch, member.fills.transport._arena, "copy_out")
+        await generate(member.engine, REQUEST)
+        asyncio.get_running_loop().call_later(0.5, gate.set)
+        await crowd_out(member)
+        answer = await generate(member.engine, REQUEST)
+        assert (answer, answer.reuse) == (cold, Reuse(host_tokens=192))
 
 
 @in_loop

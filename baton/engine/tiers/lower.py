@@ -48,6 +48,7 @@ class LowerTiers:
         )
         host.on_change = self._changed.set
         self._paging.on_hit, self._paging.on_release = host.hit, self._released
+        scheduler.is_saving = host.is_saving
         scheduler.may_load = lambda page_hash: bool(storage) or page_hash in host.cache.cached
 
     def reach(self, hashes: Sequence[bytes], skip_storage: bool) -> int:
@@ -99,6 +100,8 @@ class LowerTiers:
                 places = self._places(*zip(*copies, strict=True))
                 await asyncio.wrap_future(self._down.submit(self._arena.copy_out, *places))
                 self.host.end_copies(copies)
+                if self._scheduler.waiting:
+                    self._wake()
 
     async def _copy_up(self, job: Job) -> None:
         size, cache = self._paging.page_size, self.host.cache
