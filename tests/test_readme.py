@@ -92,7 +92,9 @@ def test_the_grpc_example_runs(smol):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("script", "lines"), [("engine_cost", 6), ("server_cost", 6)])
+@pytest.mark.parametrize(
+    ("script", "lines"), [("engine_cost", 6), ("server_cost", 7), ("placement_cost", 2)]
+)
 def test_the_scripts_that_repeat_the_figures_run(tiny, script, lines):
     printed = shell(f"{sys.executable} {ROOT}/scripts/figures/{script}.py {tiny}")
     assert len(printed.splitlines()) == lines
