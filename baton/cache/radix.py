@@ -7,7 +7,7 @@ the same goes for the least frequently used one.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import NamedTuple
@@ -39,6 +39,15 @@ class Page:
 
 # Is told that a page has entered a tier, or has left it.
 Watcher = Callable[[Page, bool], None]
+
+
+def blocks_of(pages: Iterable[Page]) -> list[int]:
+    return [block for page in pages for block in page.blocks]
+
+
+def reach(hashes: Iterable[bytes], *tiers: Container[bytes]) -> int:
+    """How many leading pages are in one of the tiers."""
+    return len(list(takewhile(lambda key: any(key in tier for tier in tiers), hashes)))
 
 
 class RadixCache:

@@ -113,6 +113,10 @@ def confine(cpus: set[int]) -> None:
         os.sched_setaffinity(0, cpus)
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+
 def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroup_headrooms(ROOT)])
 

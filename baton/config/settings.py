@@ -300,19 +300,6 @@ class LauncherFlags:
     decode_workers: int = flag(1, "Each has its own KV pool.", POSITIVE)
 
 
-GROUPS = (
-    ModelFlags,
-    LauncherFlags,
-    ClusterFlags,
-    GatewayFlags,
-    TokenizerFlags,
-    EngineFlags,
-    CacheFlags,
-    QueueFlags,
-    GpuFlags,
-)
-
-
 @dataclass(frozen=True)
 class Settings(
     ModelFlags,
@@ -339,3 +326,6 @@ class Settings(
     def redacted(self) -> dict[str, Any]:
         values = {f: getattr(self, f.name) for f in fields(self)}
         return {f.name: "***" if v and f.metadata["secret"] else v for f, v in values.items()}
+
+
+GROUPS = Settings.__bases__

@@ -1,13 +1,14 @@
 """What the engine is asked to do, and what it gives back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Literal, Self, get_args
 
 import numpy as np
 
 Finish = Literal["stop", "length"]
 Origin = Literal["device", "host", "storage", "peer"]
+ORIGINS: tuple[Origin, ...] = get_args(Origin)
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ class Reuse:
     storage_tokens: int = 0
     peer_tokens: int = 0
     preemptions: int = 0
+
+    @classmethod
+    def of(cls, message: object) -> Self:
+        return cls(*(getattr(message, field.name) for field in fields(cls)))
+
+    @property
+    def by_origin(self) -> dict[str, int]:
+        return {origin: getattr(self, f"{origin}_tokens") for origin in ORIGINS}
 
     @property
     def cached_tokens(self) -> int:

@@ -141,7 +141,9 @@ class Scheduler:
         if not self.waiting or not (self._free_seats or order.priorities):
             return []
         # Those that wait for pages take no steps, and so must hold up nobody.
-        prompts = [j for j in self.running.values() if order.reorders and j.goal and j.backlog]
+        prompts = (
+            [j for j in self.running.values() if j.goal and j.backlog] if order.reorders else []
+        )
         seated, most, overdue_waits = [], BACKLOG_STEPS * self.limits.step_tokens, False
         for job in self.waiting.in_order(self.running.values()):
             is_overdue, priority = job is self.waiting.overdue, job.request.priority

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.config.host import GB, forget_cached, prefer_huge_pages
+from baton.config.host import GB, cache_home, forget_cached, prefer_huge_pages
 from baton.config.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ Keep = Callable[[Callable[[], Tensor]], Tensor]
 
 class WeightCache:
     def __init__(self, settings: Settings) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "baton"
+        home = cache_home() / "baton"
         self._root = Path(settings.weight_cache_dir or home).expanduser()
         self._cap = settings.weight_cache_gb * GB
 

@@ -1,13 +1,12 @@
 """Opens the storage that the flags name."""
 
-import os
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
 from baton.config.errors import StartupError
-from baton.config.host import GB
+from baton.config.host import GB, cache_home
 from baton.config.settings import Settings
 from baton.storage import Storage, StorageConfig
 
@@ -29,7 +28,7 @@ def find_backend(name: str) -> EntryPoint:
 def open_storage(settings: Settings, fingerprint: bytes, options: Mapping[str, Any]) -> Storage:
     assert settings.hicache_storage_backend
     backend = find_backend(settings.hicache_storage_backend)
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "baton-pages"
+    usual = cache_home() / "baton-pages"
     folder = Path(settings.hicache_storage_dir or usual).expanduser()
     config = StorageConfig(
         folder, fingerprint.hex(), int(settings.hicache_storage_gb * GB), options

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import grpc
 
 from baton.cluster.rpc import BROKEN, describe_failure
+from baton.engine.request import Reuse
 from baton.protos.decode_pb2 import KeepRequest, ReleaseRequest
 from baton.services.router.admission import check_ids
 from baton.services.router.dispatcher import Dispatcher
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.placement.board import Want
-from baton.services.router.request import Chat, Prompt, Reuse
+from baton.services.router.request import Chat, Prompt
 from baton.services.router.submission import short_key
 
 log = logging.getLogger(__name__)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from baton.engine.request import Reuse
 from baton.protos import decode_pb2, generation_pb2, tokenizer_pb2
 from baton.services.router.admission import Admitted
 from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.fleet.tokenizer import TokenizerLink
 from baton.services.router.placement.board import Booking
-from baton.services.router.request import Chunk, Finish, Position, Request, Reuse, Sampling
+from baton.services.router.request import Chunk, Finish, Position, Request, Sampling
 from baton.text import TextStream
 
 # A character has at most four bytes, so at most three tokens of the prompt can be its start.

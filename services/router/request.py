@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -14,7 +14,6 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
-ORIGINS = ("device", "host", "storage", "peer")
 UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
     "json_schema": ("",),
     "regex": ("",),
@@ -160,27 +159,6 @@ class Finish:
     message: str = ""
     # For an abort that is the server's fault.
     status: int | None = None
-
-
-@dataclass(frozen=True)
-class Reuse:
-    device_tokens: int = 0
-    host_tokens: int = 0
-    storage_tokens: int = 0
-    peer_tokens: int = 0
-    preemptions: int = 0
-
-    @classmethod
-    def of(cls, message: object) -> Self:
-        return cls(*(getattr(message, field.name) for field in fields(cls)))
-
-    @property
-    def by_origin(self) -> dict[str, int]:
-        return {origin: getattr(self, f"{origin}_tokens") for origin in ORIGINS}
-
-    @property
-    def cached_tokens(self) -> int:
-        return self.device_tokens + self.host_tokens + self.storage_tokens + self.peer_tokens
 
 
 class Chunk(Struct, gc=False):

@@ -2,10 +2,8 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from baton.bench.simulator.clock import Action, Clock, Process, Soon
 from baton.bench.simulator.model import Costs, Layout
 from baton.cache.hashing import PageFormat, PageHasher
 from baton.cache.host import HostTier
-from baton.cache.radix import Page, RadixCache
+from baton.cache.radix import Page, RadixCache, reach
 from baton.cluster.member import STATUS_SECONDS
 from baton.cluster.registration import BATCH_SECONDS
 from baton.config.settings import Tier
@@ -164,21 +162,18 @@ class Worker:
                 continue
             kept = self.host.cache.cached if place == "host" else self._world.stored
             first = job.computed // self._size
-            found = list(takewhile(kept.__contains__, job.hashes[first : job.fill_until]))
-            yield from self._receive(job, place, first + len(found), first + len(found))
+            until = first + reach(job.hashes[first : job.fill_until], kept)
+            yield from self._receive(job, place, until, until)
         self.scheduler.end_fill(job, spoiled=False)
         self.wake()
 
-    def reach(self, hashes: Sequence[bytes], skip_storage: bool) -> int:
-        tiers = self.pool.cached, self.host.cache.cached, () if skip_storage else self._world.stored
-        return len(list(takewhile(lambda key: any(key in tier for tier in tiers), hashes)))
-
     def _ask_holder(self, job: Job, peer: "Worker", source: Source) -> Process:
         hashes, loader = job.hashes[: job.wants(source, self._size)], None
-        reach = peer.reach(hashes, source.skip_storage)
-        if reach > max(len(peer.pool.match(hashes)), job.computed // self._size):
+        stored = () if source.skip_storage else self._world.stored
+        held = reach(hashes, peer.pool.cached, peer.host.cache.cached, stored)
+        if held > max(len(peer.pool.match(hashes)), job.computed // self._size):
             loader = peer.submit(
-                load_request(job.tokens[: reach * self._size], "", source.skip_storage)
+                load_request(job.tokens[: held * self._size], "", source.skip_storage)
             )
             yield peer.turned
             while loader.fill_until is not None:

@@ -1,9 +1,7 @@
 """What a worker brings to a fill, as sender or as receiver."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton.cache.radix import Page
 from baton.engine.loop import Engine
 from baton.engine.metrics import WorkerMetrics
 from baton.protos.prefill_pb2 import Peer
@@ -18,7 +16,3 @@ class FillEnd:
     metrics: WorkerMetrics
     # Seconds without progress after which the other end is given up.
     timeout: float
-
-
-def blocks_of(pages: Iterable[Page]) -> list[int]:
-    return [block for page in pages for block in page.blocks]

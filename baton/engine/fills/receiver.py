@@ -10,10 +10,10 @@ from typing import Any
 
 import grpc
 
-from baton.cache.radix import Page
+from baton.cache.radix import Page, blocks_of
 from baton.cluster.rpc import BROKEN, describe_failure, open_channel
 from baton.config.host import has_ended
-from baton.engine.fills.end import FillEnd, blocks_of
+from baton.engine.fills.end import FillEnd
 from baton.engine.job import Job
 from baton.engine.request import Source
 from baton.protos import prefill_pb2 as pb

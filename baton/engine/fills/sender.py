@@ -10,9 +10,9 @@ from typing import Any
 import grpc
 
 from baton.cache.hashing import mismatch
-from baton.cache.radix import Page
+from baton.cache.radix import Page, blocks_of
 from baton.cluster.rpc import Context
-from baton.engine.fills.end import FillEnd, blocks_of
+from baton.engine.fills.end import FillEnd
 from baton.engine.fills.order import load_request, make_request
 from baton.engine.job import Job
 from baton.engine.request import Request

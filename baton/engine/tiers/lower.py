@@ -4,13 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from baton.cache.host import HostTier
-from baton.cache.radix import Page
+from baton.cache.radix import Page, blocks_of, reach
 from baton.config.settings import Tier
 from baton.engine.job import Job
 from baton.engine.scheduler import Scheduler
@@ -53,10 +52,8 @@ class LowerTiers:
 
     def reach(self, hashes: Sequence[bytes], skip_storage: bool) -> int:
         """How many leading pages some tier is known to have."""
-        tiers = self._paging.cache.cached, self.host.cache.cached
         stored = self.storage.cached if self.storage and not skip_storage else ()
-        known = takewhile(lambda key: key in tiers[0] or key in tiers[1] or key in stored, hashes)
-        return len(list(known))
+        return reach(hashes, self._paging.cache.cached, self.host.cache.cached, stored)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -145,4 +142,4 @@ class LowerTiers:
     ) -> tuple[list[int], list[np.ndarray]]:
         """The pool's blocks, and the host memory for each."""
         rows = (self._pages[copy.blocks[0]].reshape(-1, self._arena.block_bytes) for copy in copies)
-        return [block for page in pages for block in page.blocks], [r for row in rows for r in row]
+        return blocks_of(pages), [r for row in rows for r in row]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from baton.engine.request import ORIGINS, Reuse
 from baton.services.router.dispatcher import Call
 from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.generation import Generation
@@ -15,7 +16,6 @@ from baton.services.router.http import exchange
 from baton.services.router.http.exchange import Json, Label, per_item, request_ids, split_batch
 from baton.services.router.http.stream import frame, stream
 from baton.services.router.request import (
-    ORIGINS,
     Chunk,
     Count,
     Finish,
@@ -23,7 +23,6 @@ from baton.services.router.request import (
     Position,
     Priority,
     Request,
-    Reuse,
     Scored,
     namespace,
 )
