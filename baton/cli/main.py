@@ -129,3 +129,6 @@ def main() -> None:
         sys.exit(f"baton: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        # While the interpreter shuts down, nothing would catch a KeyboardInterrupt.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -148,6 +148,16 @@ def test_a_signal_during_loading_leaves_no_child(tiny, number):
     assert "Traceback" not in server.log and "curl" not in server.log
 
 
+def test_ctrl_c_while_the_interpreter_shuts_down_prints_no_traceback():
+    code = """if True:
+        import atexit, signal, sys, baton.cli.main
+        atexit.register(signal.raise_signal, signal.SIGINT)
+        sys.argv = ["baton", "serve"]
+        baton.cli.main.main()"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "name a model" in done.stderr and "KeyboardInterrupt" not in done.stderr
+
+
 def test_sigkill_leaves_not_even_a_frozen_child(tiny):
     with Server.launch(tiny) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
