@@ -23,8 +23,19 @@ Messages = Sequence[Mapping[str, str]]
 class Client:
     """Calls raise grpc.RpcError, whose details() name the cause."""
 
-    def __init__(self, address: str = "127.0.0.1:30001", api_key: str | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+    def __init__(
+        self,
+        address: str = "127.0.0.1:30001",
+        api_key: str | None = None,
+        *,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        """For a server with TLS, `credentials` come from grpc.ssl_channel_credentials."""
+        options = [("grpc.max_receive_message_length", -1)]
+        if credentials is None:
+            self._channel = grpc.insecure_channel(address, options)
+        else:
+            self._channel = grpc.secure_channel(address, credentials, options)
         self._stub = RouterStub(self._channel)
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
 

@@ -59,6 +59,7 @@ class Submit(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
     SKIP_STORAGE_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Never used twice on one stream."""
     cache_salt: _builtins.str
@@ -67,6 +68,8 @@ class Submit(_message.Message):
     routing_key: _builtins.str
     skip_storage: _builtins.bool
     """Its storage tier would be slower than computing."""
+    alone: _builtins.bool
+    """It may be what killed two workers. From its seat to its first result, steps hold nothing else."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -100,10 +103,11 @@ class Submit(_message.Message):
         priority: _builtins.int = ...,
         routing_key: _builtins.str = ...,
         skip_storage: _builtins.bool = ...,
+        alone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "routing_key", b"routing_key", "sampling", b"sampling", "skip_storage", b"skip_storage", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "attempt", b"attempt", "cache_salt", b"cache_salt", "logprobs", b"logprobs", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "routing_key", b"routing_key", "sampling", b"sampling", "skip_storage", b"skip_storage", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,12 +22,17 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class WatchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    CHALLENGE_FIELD_NUMBER: _builtins.int
+    challenge: _builtins.str
+    """Random, and new at each call."""
     def __init__(
         self,
+        *,
+        challenge: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["challenge", b"challenge"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -44,6 +49,8 @@ class Status(_message.Message):
     THROUGHPUT_FIELD_NUMBER: _builtins.int
     REQUEST_TOKENS_FIELD_NUMBER: _builtins.int
     PACES_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     backlog_tokens: _builtins.int
@@ -52,6 +59,10 @@ class Status(_message.Message):
     """Output tokens per second, lately."""
     request_tokens: _builtins.int
     """All tokens of those requests."""
+    proof: _builtins.str
+    """In the first message only: the challenge, signed with the cluster token."""
+    leaving: _builtins.bool
+    """It will exit soon. It still serves, but routers should move their requests away."""
     @_builtins.property
     def description(self) -> Global___Description:
         """In the first message only."""
@@ -68,10 +79,12 @@ class Status(_message.Message):
         throughput: _builtins.float = ...,
         request_tokens: _builtins.int = ...,
         paces: Global___Paces | None = ...,
+        proof: _builtins.str = ...,
+        leaving: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "paces", b"paces"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "description", b"description", "paces", b"paces", "request_tokens", b"request_tokens", "running", b"running", "throughput", b"throughput", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "description", b"description", "leaving", b"leaving", "paces", b"paces", "proof", b"proof", "request_tokens", b"request_tokens", "running", b"running", "throughput", b"throughput", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

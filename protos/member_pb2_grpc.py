@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class MemberStub:
-    """Served by the tokenizer, prefill and decode services.
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
     """
 
     def __init__(self, channel):
@@ -58,12 +59,13 @@ class MemberStub:
 
 
 class MemberServicer:
-    """Served by the tokenizer, prefill and decode services.
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
     """
 
     def Watch(self, request, context):
         """The description, then the load whenever it changes. The router counts a member as alive for as
-        long as this stream is open.
+        long as this stream is open, and its connection answers pings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,7 +123,8 @@ def add_MemberServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Member:
-    """Served by the tokenizer, prefill and decode services.
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class MemberStub:
-    """Served by the tokenizer, prefill and decode services."""
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,7 +37,7 @@ class MemberStub:
     def __new__(cls, channel: _aio.Channel) -> MemberAsyncStub: ...
     Watch: _grpc.UnaryStreamMultiCallable[_member_pb2.WatchRequest, _member_pb2.Status]
     """The description, then the load whenever it changes. The router counts a member as alive for as
-    long as this stream is open.
+    long as this stream is open, and its connection answers pings.
     """
     Metrics: _grpc.UnaryUnaryMultiCallable[_member_pb2.MetricsRequest, _member_pb2.MetricsResponse]
     FlushCache: _grpc.UnaryUnaryMultiCallable[_member_pb2.FlushCacheRequest, _member_pb2.FlushCacheResponse]
@@ -45,12 +47,14 @@ class MemberStub:
 
 @_typing.type_check_only
 class MemberAsyncStub(MemberStub):
-    """Served by the tokenizer, prefill and decode services."""
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Watch: _aio.UnaryStreamMultiCallable[_member_pb2.WatchRequest, _member_pb2.Status]  # type: ignore[assignment]
     """The description, then the load whenever it changes. The router counts a member as alive for as
-    long as this stream is open.
+    long as this stream is open, and its connection answers pings.
     """
     Metrics: _aio.UnaryUnaryMultiCallable[_member_pb2.MetricsRequest, _member_pb2.MetricsResponse]  # type: ignore[assignment]
     FlushCache: _aio.UnaryUnaryMultiCallable[_member_pb2.FlushCacheRequest, _member_pb2.FlushCacheResponse]  # type: ignore[assignment]
@@ -59,7 +63,9 @@ class MemberAsyncStub(MemberStub):
     """Deletes this model's pages from the worker's storage tier, if it has one."""
 
 class MemberServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the tokenizer, prefill and decode services."""
+    """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
+    needs the metadata `baton-credential`, or it is UNAUTHENTICATED.
+    """
 
     @_abc_1.abstractmethod
     def Watch(
@@ -68,7 +74,7 @@ class MemberServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_member_pb2.Status], _abc.AsyncIterator[_member_pb2.Status]]:
         """The description, then the load whenever it changes. The router counts a member as alive for as
-        long as this stream is open.
+        long as this stream is open, and its connection answers pings.
         """
 
     @_abc_1.abstractmethod

@@ -293,15 +293,18 @@ class FenceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FILL_ID_FIELD_NUMBER: _builtins.int
+    SENDER_ID_FIELD_NUMBER: _builtins.int
     fill_id: _builtins.str
+    sender_id: _builtins.str
     def __init__(
         self,
         *,
         fill_id: _builtins.str = ...,
+        sender_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fill_id", b"fill_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fill_id", b"fill_id", "sender_id", b"sender_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -311,12 +314,17 @@ Global___FenceRequest: _TypeAlias = FenceRequest  # noqa: Y015
 class FenceResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    LANDED_FIELD_NUMBER: _builtins.int
+    landed: _builtins.bool
+    """It is that sender, and every write of the fill is known to have landed."""
     def __init__(
         self,
+        *,
+        landed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["landed", b"landed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

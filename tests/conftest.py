@@ -4,7 +4,9 @@ import os
 
 import pytest
 
+from baton.bench.chaos.network import private_network
 from baton.config.devices import choose_device
+from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from tests.rig import models
 from tests.rig.servers import Server, redis_server, without_redis_or_nixl
@@ -91,3 +93,12 @@ def bare(tmp_path_factory):
     environment = without_redis_or_nixl(tmp_path_factory.mktemp("bare"))
     with Server.launch(models.from_hub(models.GPT2), "", environment) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    try:
+        with private_network() as network:
+            network.add_host()
+    except StartupError as error:
+        pytest.skip(str(error))

@@ -138,6 +138,20 @@ def add_commands(bench: argparse.ArgumentParser) -> None:
         add(parser, "--matmul-gflops", amount, None, "Take this matmul rate as measured.")
         add_flags(parser, (ModelFlags, EngineFlags, GpuFlags))
 
+    meaning = "Break a cluster under load, and check every answer."
+    chaos = modes.add_parser(
+        "chaos", prog=f"{bench.prog} chaos", help=meaning, description=meaning, usage=usage
+    )
+    chaos.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+    add(chaos, "--requests", count, 500, "They are sent twice: in peace, and under faults.")
+    add(chaos, "--faults", count, 16, "Kills, freezes, restarts and partitions.")
+    add(chaos, "--max-concurrency", count, 24, "Requests at a time.")
+    add(chaos, "--seed", natural, None, "Repeats the requests and faults of an earlier run.")
+    add(chaos, "--output-file", Path, None, "Write the results here as JSON.")
+    meaning = "Give each service a network namespace, and partition them too. It needs root."
+    chaos.add_argument("--namespaces", action="store_true", help=meaning)
+    add_flags(chaos, (ModelFlags, EngineFlags))
+
     meaning = "Replay a trace on a simulated cluster."
     how = {"help": meaning, "description": meaning, "usage": "%(prog)s TRACE [flags]"}
     add_simulator_flags(modes.add_parser("simulate", prog=f"{bench.prog} simulate", **how))  # type: ignore[arg-type]
@@ -258,6 +272,10 @@ def run(
         settle_workload(arguments, SYNTHETIC_FLAGS)
     settings = settings_from(arguments)
     configure_logs("bench", settings.log_level)
+    if arguments.mode == "chaos":
+        from baton.bench.chaos.command import chaos
+
+        return chaos(arguments, settings)
     from baton.bench.alone import offline, one_batch
 
     (offline if arguments.mode == "offline" else one_batch)(arguments, settings)

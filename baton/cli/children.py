@@ -12,12 +12,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+
+import psutil
 
 from baton.cluster.parent import LINE_VARIABLE
 from baton.config.errors import StartupError
 from baton.config.flags import to_environment
-from baton.config.host import die_with_parent, redis_program
+from baton.config.host import die_with_parent
 from baton.config.settings import Role, Settings
 
 REDIS_START_SECONDS = 10
@@ -29,14 +30,23 @@ class Child:
     role: str
     process: asyncio.subprocess.Process
     line: socket.socket | None = None
+    is_loading: bool = False
+
+    @property
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.NoSuchProcess:
+            return False
 
     async def events(self) -> AsyncIterator[tuple[str, str]]:
         """What it reports, until it exits."""
         if self.line:
-            reader, _writer = await asyncio.open_connection(sock=self.line)
-            async for message in reader:
-                event, text = json.loads(message)
-                yield event, text
+            reader, writer = await asyncio.open_connection(sock=self.line)
+            with contextlib.closing(writer):
+                async for message in reader:
+                    event, text = json.loads(message)
+                    yield event, text
 
     def send(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -70,22 +80,21 @@ async def start_service(name: str, role: Role, settings: Settings) -> Child:
         # -P keeps the user's folder off the import path.
         command = sys.executable, "-P", "-m", "baton", role
         process = await spawn(*command, env=environment, pass_fds=[theirs.fileno()])
-    return Child(name, role, process, ours)
+    return Child(name, role, process, ours, is_loading=True)
 
 
-async def start_redis(folder: Path) -> tuple[Child, str] | None:
-    """A private server and its URL, if one is installed."""
-    program = redis_program()
-    if program is None:
-        return None
-    path = folder / "redis"
+async def start_redis(program: str, path: Path) -> Child:
+    """A private server on this socket."""
+    path.unlink(missing_ok=True)
     options = {"port": "0", "unixsocket": str(path), "unixsocketperm": "700", "save": ""}
     arguments = (word for name, value in options.items() for word in (f"--{name}", value))
-    process = await spawn(program, *arguments, cwd=folder, stdout=subprocess.DEVNULL)
+    process = await spawn(program, *arguments, cwd=path.parent, stdout=subprocess.DEVNULL)
+    child = Child("redis", "redis", process)
     for _ in range(REDIS_START_SECONDS * 100):
         if path.exists():
-            return Child("redis", "redis", process), f"unix://{quote(str(path))}"
+            return child
         if process.returncode is not None:
             break
         await asyncio.sleep(0.01)
+    child.send(signal.SIGKILL)
     raise StartupError(f"{program} did not start; mend it, or name a running one with --redis-url")

@@ -1,20 +1,27 @@
-"""`baton serve`: starts every service as a process of its own, and stops them together."""
+"""`baton serve`: starts each service as a process, keeps them running, and stops them together."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from baton.cli.children import Child, start_redis, start_service
 from baton.cli.progress import Board
+from baton.cli.restarts import Keeper
 from baton.cli.topology import plan_services, settle
 from baton.config.cache import check_cache_flags
 from baton.config.errors import StartupError
-from baton.config.host import listen
+from baton.config.host import listen, redis_program
 from baton.config.settings import Settings
+from baton.config.tls import cluster_certificates, gateway_certificates
 from baton.models.source import fetch_model, fetch_tokenizer, read_config
 
 log = logging.getLogger(__name__)
@@ -22,8 +29,6 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 3.0
 # A Unix socket's whole path may have about 100 bytes.
 LONGEST_FOLDER = 88
-# Without a prefill worker or Redis, requests still succeed.
-NEEDED_ROLES = ("router", "tokenizer", "decode")
 NO_REDIS = (
     "found no redis-server or valkey-server, so the router guesses where pages are cached; "
     "install one (apt install redis-server, brew install redis) or pass --redis-url"
@@ -35,6 +40,12 @@ def serve(settings: Settings) -> int:
     with listen(settings.host, settings.port_for("router"), "--port"):
         listen(settings.host, settings.public_grpc_port, "--grpc-port").close()
     check_cache_flags(settings)
+    gateway_certificates(settings)
+    cluster_certificates(settings)
+    if not settings.cluster_token:
+        if settings.redis_url or settings.worker_urls:
+            log.warning("no other service can join, unless all get the same BATON_CLUSTER_TOKEN")
+        settings = replace(settings, cluster_token=secrets.token_hex(32))
     settings = settle(settings)
     read_config(settings)
     if not settings.skip_tokenizer_init:
@@ -50,9 +61,8 @@ def serve(settings: Settings) -> int:
 class Launcher:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._settings, self._folder = settings, folder
-        self._children: list[Child] = []
-        self._events: asyncio.Queue[tuple[Child | None, str, str]] = asyncio.Queue()
-        self._watchers: list[asyncio.Task[None]] = []
+        self._keepers: dict[Keeper, asyncio.Task[None]] = {}
+        self._events: asyncio.Queue[tuple[Keeper | None, str, str]] = asyncio.Queue()
 
     async def run(self) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -67,35 +77,37 @@ class Launcher:
                 await self._supervise()
             return 0
         finally:
-            await self._stop([child for child in self._children if child.role == "router"])
-            await self._stop([child for child in self._children if child.role != "redis"])
-            await self._stop(self._children)
+            for keeper in self._keepers:
+                keeper.restarts = False
+            await self._stop(lambda role: role == "router")
+            await self._stop(lambda role: role != "redis")
+            await self._stop(lambda role: True)
 
     async def _start(self) -> None:
         private_redis = None
         if not self._settings.redis_url:
-            if started := await start_redis(self._folder):
-                redis, private_redis = started
-                self._adopt(redis)
+            if program := redis_program():
+                start = partial(start_redis, program, path := self._folder / "redis")
+                self._keep(await start(), start)
+                private_redis = f"unix://{quote(str(path))}"
             else:
                 log.warning(NO_REDIS)
-        for service in plan_services(self._settings, self._folder, private_redis):
-            self._adopt(await start_service(*service))
+        for name, role, settings in plan_services(self._settings, self._folder, private_redis):
+            # A router that comes back must not wait for a service that does not.
+            again = replace(settings, wait_for_services=1) if role == "router" else settings
+            self._keep(
+                await start_service(name, role, settings), partial(start_service, name, role, again)
+            )
 
-    def _adopt(self, child: Child) -> None:
-        async def watch() -> None:
-            async for event, text in child.events():
-                self._events.put_nowait((child, event, text))
-            self._events.put_nowait((child, "exit", describe_exit(await child.process.wait())))
-
-        self._children.append(child)
-        self._watchers.append(asyncio.create_task(watch()))
+    def _keep(self, child: Child, start: Callable[[], Awaitable[Child]]) -> None:
+        keeper = Keeper(child, start, lambda *event: self._events.put_nowait(event))
+        self._keepers[keeper] = asyncio.create_task(keeper.run())
 
     async def _wait_until_ready(self, board: Board) -> str | None:
         """The router's banner, or None if a signal came first."""
-        loading, banner = {child for child in self._children if child.line}, None
-        for child in filter(loading.__contains__, self._children):
-            board.show(child.name, "starting")
+        loading, banner = [keeper for keeper in self._keepers if keeper.child.line], None
+        for keeper in loading:
+            board.show(keeper.name, "starting")
         while loading:
             sender, event, text = await self._events.get()
             if sender is None:
@@ -109,39 +121,37 @@ class Launcher:
         return banner
 
     async def _supervise(self) -> None:
+        for each in self._keepers:
+            each.restarts = True
         while True:
-            child, event, text = await self._events.get()
-            if child is None:
+            keeper, event, text = await self._events.get()
+            if keeper is None:
                 if text == "SIGTERM":
                     await self._drain()
                 return
-            if event != "exit":
-                log.error("%s: %s", child.name, text)
-                continue
-            others = (c for c in self._children if c.role == child.role)
-            if child.role in NEEDED_ROLES and all(c.process.returncode is not None for c in others):
-                raise StartupError(f"{child.name} {text}, so the server stops")
-            log.error("%s %s; serving goes on without it", child.name, text)
+            if event == "error":
+                log.error("%s: %s", keeper.name, text)
+            elif event == "ready":
+                log.info("%s is ready again", keeper.name)
 
     async def _drain(self) -> None:
         """Until the router has finished its requests, or another signal comes."""
-        router = next(child for child in self._children if child.role == "router")
-        router.send(signal.SIGTERM)
+        router = next(keeper for keeper in self._keepers if keeper.role == "router")
+        router.restarts = False
+        if router.child.process.returncode is not None:
+            return
+        router.child.send(signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout + STOP_SECONDS):
                 while (await self._events.get())[0] not in (None, router):
                     pass
 
-    async def _stop(self, children: list[Child]) -> None:
+    async def _stop(self, chosen: Callable[[str], bool]) -> None:
+        children = [keeper.child for keeper in self._keepers if chosen(keeper.role)]
         for number in (signal.SIGINT, signal.SIGKILL):
             for child in children:
-                child.send(number)
+                # While Python starts, SIGINT would print a traceback.
+                child.send(signal.SIGKILL if child.is_loading else number)
             with contextlib.suppress(TimeoutError):
                 exits = asyncio.gather(*(child.process.wait() for child in children))
                 await asyncio.wait_for(exits, STOP_SECONDS)
-
-
-def describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"

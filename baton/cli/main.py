@@ -11,7 +11,7 @@ from typing import NoReturn
 from baton import __version__
 from baton.cli import bench
 from baton.cluster.parent import exit_with_parent, report
-from baton.config.errors import StartupError
+from baton.config.errors import CannotGoOn, StartupError
 from baton.config.flags import add_flag, add_flags, read_settings
 from baton.config.logs import configure_logs
 from baton.config.settings import (
@@ -21,6 +21,7 @@ from baton.config.settings import (
     EngineFlags,
     GatewayFlags,
     GpuFlags,
+    LimitFlags,
     ModelFlags,
     QueueFlags,
     Settings,
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 WORKER_GROUPS = (ModelFlags, ClusterFlags, EngineFlags, CacheFlags, QueueFlags, GpuFlags)
 COMMANDS = {
     "serve": ("Start and supervise all four services.", GROUPS),
-    "router": ("Run only the router.", (ClusterFlags, GatewayFlags, QueueFlags)),
+    "router": ("Run only the router.", (ClusterFlags, GatewayFlags, LimitFlags, QueueFlags)),
     "tokenizer": ("Run only a tokenizer.", (ModelFlags, ClusterFlags, TokenizerFlags)),
     "prefill": ("Run only a prefill worker.", WORKER_GROUPS),
     "decode": ("Run only a decode worker.", WORKER_GROUPS),
@@ -91,6 +92,8 @@ def run_service(role: str, settings: Settings) -> NoReturn:
         status = 0
     except* StartupError as errors:
         report("error", str(errors.exceptions[0]))
+    except* CannotGoOn as errors:
+        log.error("%s, so this %s service exits", errors.exceptions[0], role)
     except* Exception:
         log.exception("the %s service failed", role)
     # An orderly exit would wait for a step or a transfer that nobody wants any more.

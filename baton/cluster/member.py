@@ -1,6 +1,7 @@
 """What the tokenizer, prefill and decode services share: an identity, `Member`, and a lifetime."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import secrets
@@ -13,16 +14,22 @@ from prometheus_client import CollectorRegistry, generate_latest
 from baton.cluster.parent import report
 from baton.cluster.registration import Registration
 from baton.cluster.rpc import Context, advertised_host, bind_service
+from baton.cluster.trust import Trust
+from baton.cluster.watchdog import keep_watch
+from baton.config.errors import CannotGoOn
 from baton.config.settings import Role, Settings
 from baton.protos import member_pb2 as pb
 from baton.protos.member_pb2_grpc import MemberServicer, add_MemberServicer_to_server
 
 STATUS_SECONDS = 0.1
+# A service that leaves stays this long after its last work, so that its pages can be fetched.
+LINGER_SECONDS = 1.0
 
 
 class Member(MemberServicer):
     def __init__(self, role: Role, settings: Settings) -> None:
-        self.server, self.address = bind_service(role, settings)
+        self.trust, self._settings = Trust(settings), settings
+        self.server, self.address = bind_service(role, settings, self.trust)
         self.description = pb.Description(
             id=f"{role}-{secrets.token_hex(4)}",
             role=role,
@@ -31,10 +38,11 @@ class Member(MemberServicer):
         )
         self.metrics = CollectorRegistry()
         self.registration = (
-            Registration(settings.redis_url, self.description.id, self.address)
+            Registration(settings.redis_url, self.description.id, self.address, self.trust)
             if settings.redis_url
             else None
         )
+        self._leaving = asyncio.Event()
         self.server.add("Member", add_MemberServicer_to_server, self)
 
     def status(self) -> pb.Status:
@@ -42,16 +50,33 @@ class Member(MemberServicer):
 
     async def work_arrives(self) -> None:
         """Lets an idle member sleep. It may return early."""
-        await asyncio.Event().wait()
+        await self._leaving.wait()
+
+    def is_busy(self) -> bool:
+        return False
+
+    def step_under_way(self) -> int | None:
+        """Its number."""
+        return None
+
+    async def trouble(self) -> str:
+        """Returns when only a new start can mend something, and says what."""
+        return await asyncio.Future[str]()
+
+    def leave(self) -> None:
+        """Asks the routers to take their requests elsewhere."""
+        self._leaving.set()
 
     async def before_stop(self) -> None:
         """Runs while the work still goes on."""
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Status]:
-        yield pb.Status(description=self.description)
-        sent = pb.Status()
+        sent, proof = pb.Status(), self.trust.sign("answer", request.challenge)
+        yield pb.Status(description=self.description, proof=proof, leaving=self._leaving.is_set())
         while True:
-            if (status := self.status()) != sent:
+            status = self.status()
+            status.leaving = self._leaving.is_set()
+            if status != sent:
                 yield (sent := status)
             elif not (status.running or status.waiting or status.throughput):
                 await self.work_arrives()
@@ -72,18 +97,34 @@ class Member(MemberServicer):
 
     async def serve(self, *work: Coroutine[Any, Any, None]) -> None:
         """Until SIGTERM or SIGINT, or until some of the work fails."""
+        work += (keep_watch(self._settings.watchdog_timeout, self.step_under_way),)
         await self.server.start()
         freeze_heap()
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in work]
             if self.registration:
                 tasks.append(group.create_task(self.registration.run()))
+            signals = stop_signals()
             report("ready", f"{self.description.id} serves at {self.address}")
-            await stop_signal()
+            cause = await first_of(signals.get(), self.trouble())
+            if cause != signal.SIGINT:
+                await first_of(self._drain(), signals.get())
             await self.before_stop()
             for task in tasks:
                 task.cancel()
         await self.server.stop()
+        if isinstance(cause, str):
+            raise CannotGoOn(cause)
+
+    async def _drain(self) -> None:
+        self.leave()
+        await self.server.set_serving(False)
+        quiet = 0.0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.drain_timeout):
+                while quiet < LINGER_SECONDS:
+                    await asyncio.sleep(STATUS_SECONDS)
+                    quiet = 0 if self.is_busy() else quiet + STATUS_SECONDS
 
 
 def freeze_heap() -> None:
@@ -91,8 +132,17 @@ def freeze_heap() -> None:
     gc.freeze()
 
 
-async def stop_signal() -> signal.Signals:
+def stop_signals() -> asyncio.Queue[signal.Signals]:
     received: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
-    return await received.get()
+    return received
+
+
+async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
+    tasks = list(map(asyncio.create_task, waits))
+    try:
+        return await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()

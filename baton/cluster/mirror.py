@@ -1,6 +1,7 @@
 """A router's in-memory copy of what Redis holds, so that no request waits on Redis."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import msgspec
 
 from baton.cluster import store
 from baton.cluster.index import Index
+from baton.cluster.trust import Trust
 from baton.config.settings import TIERS
 
 log = logging.getLogger(__name__)
@@ -26,11 +28,15 @@ class Entry:
 
 
 class Mirror:
-    def __init__(self, redis_url: str, index: Index, on_address: Callable[[str], None]) -> None:
+    def __init__(
+        self, redis_url: str, index: Index, trust: Trust, on_address: Callable[[str], None]
+    ) -> None:
         self.members: dict[str, Entry] = {}
         self.outages = store.OutageLog()
         self._redis = store.connect(redis_url)
-        self._index, self._on_address = index, on_address
+        self._index, self._trust, self._on_address = index, trust, on_address
+        # Ids whose records were passed over, so that each is logged once.
+        self._strangers: set[str] = set()
 
     async def run(self) -> None:
         while True:
@@ -59,6 +65,8 @@ class Mirror:
         except msgspec.DecodeError as error:
             log.warning("passing over a message on %s: %s", store.UPDATES, error)
             return
+        if update.member_id in self._strangers:
+            return
         entry = self.members.get(update.member_id)
         if entry is None or update.version > entry.version + 1:
             await self._load(update.member_id)
@@ -71,16 +79,19 @@ class Mirror:
     async def _survey(self) -> None:
         """Finds who has come or expired, and whose updates were missed."""
         listed: Any = await self._redis.smembers(store.MEMBERS)
-        ids = [member_id.decode() for member_id in listed]
+        ids = [member_id.decode(errors="replace") for member_id in listed]
         records: Any = await self._redis.mget(map(store.member_key, ids)) if ids else []
+        self._strangers.intersection_update(ids)
         for member_id in self.members.keys() - ids:
             self._drop(member_id)
-        for member_id, record in zip(ids, records, strict=True):
+        for member_id, stored in zip(ids, records, strict=True):
             entry = self.members.get(member_id)
-            if record is None:
+            if stored is None:
                 self._drop(member_id)
                 await self._redis.srem(store.MEMBERS, member_id)
-            elif entry is None or entry.version < read_record(record).version:
+            elif (record := self._read(member_id, stored)) and (
+                entry is None or entry.version < record.version
+            ):
                 await self._load(member_id)
 
     def _drop(self, member_id: str) -> None:
@@ -93,13 +104,19 @@ class Mirror:
         for tier in TIERS:
             batch.smembers(store.pages_key(member_id, tier))
         stored, *tiers = await batch.execute()
-        if stored is not None:
-            record = read_record(stored)
+        if stored is not None and (record := self._read(member_id, stored)):
             self.members[member_id] = Entry(record.address, record.version)
             for tier, pages in zip(TIERS, tiers, strict=True):
                 self._index.replace(member_id, tier, set(pages))
             self._on_address(record.address)
 
-
-def read_record(stored: bytes) -> store.Record:
-    return msgspec.msgpack.decode(stored, type=store.Record)
+    def _read(self, member_id: str, stored: bytes) -> store.Record | None:
+        """Whoever can write to Redis must not be able to choose whom the router calls."""
+        with contextlib.suppress(ValueError):
+            record = msgspec.msgpack.decode(stored, type=store.Record)
+            if self._trust.accepts(record.signature, "list", f"{member_id} {record.address}"):
+                return record
+        if member_id not in self._strangers:
+            log.warning("passing over %a in Redis: it lacks this --cluster-token", member_id)
+        self._strangers.add(member_id)
+        return None

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import msgspec
 
 from baton.cluster import store
+from baton.cluster.trust import Trust
 from baton.config.settings import TIERS, Tier
 
 RENEW_SECONDS = 2.0
@@ -15,12 +16,12 @@ BATCH_SECONDS = 0.02
 
 
 class Registration:
-    def __init__(self, redis_url: str, member_id: str, address: str) -> None:
+    def __init__(self, redis_url: str, member_id: str, address: str, trust: Trust) -> None:
         # Live views.
         self.all_pages: dict[Tier, Collection[bytes]] = {}
         self._redis = store.connect(redis_url)
         self._id = member_id
-        self._address = address
+        self._address, self._signature = address, trust.sign("list", f"{member_id} {address}")
         self._member = store.member_key(member_id)
         self._pages = {tier: store.pages_key(member_id, tier) for tier in TIERS}
         self._version = 0
@@ -69,7 +70,7 @@ class Registration:
         self._version += 2 if afresh else bool(changes)
 
         batch = self._redis.pipeline()
-        record = msgspec.msgpack.encode(store.Record(self._address, self._version))
+        record = msgspec.msgpack.encode(store.Record(self._address, self._version, self._signature))
         batch.set(self._member, record, ex=store.EXPIRY_SECONDS, get=True)
         batch.sadd(store.MEMBERS, self._id)
         for tier in self.all_pages:

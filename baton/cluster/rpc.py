@@ -2,22 +2,31 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
 from baton.config.host import is_wildcard, join_address, listen
 from baton.config.settings import Role, Settings
+from baton.config.tls import Certificates
 
 # What a call on a broken stream raises. A write to one that has already ended is the second.
 BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+# From a method's path and a call's metadata, why it may not be made.
+Guard = Callable[[str, Mapping[str, Any]], tuple[grpc.StatusCode, str] | None]
 
+OPEN_SERVICES = "/grpc.health.v1.Health/", "/grpc.reflection."
+CREDENTIAL = "baton-credential"
+# Addresses come and go, so every service's certificate is for this name.
+SERVICE_NAME = "baton"
 
 # Most messages are a few bytes. gRPC would answer each with a ping, to measure the window that the
 # link needs; this one is ample, and fixed.
@@ -28,8 +37,38 @@ LEAN = [
 ]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def pings(every_ms: int, patience_ms: int) -> list[tuple[str, int]]:
+    """gRPC's own threads answer them, so a frozen process is silent, and a busy one is not."""
+    return [
+        ("grpc.keepalive_time_ms", every_ms),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+class Channel:
+    """To another service. Every call carries our credential.
+
+    An interceptor could add it too, but would wrap each message of a stream.
+    """
+
+    def __init__(self, address: str, trust: Trust) -> None:
+        self._channel = open_channel(address, trust.certificates)
+        self._metadata = ((CREDENTIAL, trust.sign("call")),)
+        self.close = self._channel.close
+
+    def stub(self, kind: Callable[[Any], Any]) -> Any:
+        stub = kind(self._channel)
+        for name, method in vars(stub).items():
+            setattr(stub, name, partial(method, metadata=self._metadata))
+        return stub
+
+
+def open_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
     options = [
+        *pings(every_ms=1000, patience_ms=3000),
+        ("grpc.min_reconnect_backoff_ms", 4000),  # Despite its name, the time to connect in.
         ("grpc.max_receive_message_length", -1),
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
@@ -38,7 +77,11 @@ def open_channel(address: str) -> grpc.aio.Channel:
         ("grpc.enable_retries", 0),
         *LEAN,
     ]
-    return grpc.aio.insecure_channel(address, options)
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    credentials = grpc.ssl_channel_credentials(tls.authorities, tls.key, tls.chain)
+    name = "grpc.ssl_target_name_override", SERVICE_NAME
+    return grpc.aio.secure_channel(address, credentials, [*options, name])
 
 
 def describe_failure(error: BaseException) -> str:
@@ -47,15 +90,41 @@ def describe_failure(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+class Gate(grpc.aio.ServerInterceptor):
+    """Refuses a call before its message is read."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
+        if method.startswith(OPEN_SERVICES) or not (why := self._guard(method, dict(metadata))):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: Any, context: Context) -> None:
+            await context.abort(*why)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
 class RpcServer:
     """Binds when it is made, so that a busy port shows before a model is loaded."""
 
-    def __init__(self, address: str, max_message_bytes: int = -1) -> None:
+    def __init__(
+        self, address: str, guard: Guard, tls: Certificates | None, options: list[tuple[str, int]]
+    ) -> None:
         # With gRPC's default, a second server would silently share a busy port.
-        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", max_message_bytes)]
-        self._server = grpc.aio.server(options=[*options, *LEAN])
+        options = [("grpc.so_reuseport", 0), *options, *LEAN]
+        self._server = grpc.aio.server(options=options, interceptors=[Gate(guard)])
         try:
-            self.port = self._server.add_insecure_port(address)
+            if tls is None:
+                self.port = self._server.add_insecure_port(address)
+            else:
+                pairs, ca = [(tls.key, tls.chain)], tls.authorities
+                credentials = grpc.ssl_server_credentials(pairs, ca, require_client_auth=bool(ca))
+                self.port = self._server.add_secure_port(address, credentials)
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}") from None
         self._health = health.aio.HealthServicer()
@@ -95,9 +164,23 @@ def advertised_host(settings: Settings) -> str:
     return socket.gethostbyname(socket.gethostname()) if wildcard else settings.host
 
 
-def bind_service(role: Role, settings: Settings) -> tuple[RpcServer, str]:
+def bind_service(role: Role, settings: Settings, trust: Trust) -> tuple[RpcServer, str]:
     """A server for one of the router's members, and the address at which others reach it."""
+
+    def guard(method: str, metadata: Mapping[str, Any]) -> tuple[grpc.StatusCode, str] | None:
+        if trust.accepts(metadata.get(CREDENTIAL, ""), "call"):
+            return None
+        return grpc.StatusCode.UNAUTHENTICATED, "it has another --cluster-token"
+
+    options = [
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.http2.max_ping_strikes", 0),
+        # So that the requests of a caller that has vanished are dropped.
+        *pings(every_ms=5000, patience_ms=10000),
+    ]
+    serve = partial(RpcServer, guard=guard, tls=trust.certificates, options=options)
     if settings.socket:
-        return RpcServer(f"unix:{settings.socket}"), f"unix:{settings.socket}"
-    server = RpcServer(free_address(settings.host, settings.port_for(role), "--port"))
+        return serve(f"unix:{settings.socket}"), f"unix:{settings.socket}"
+    trust.check_host(settings.host)
+    server = serve(free_address(settings.host, settings.port_for(role), "--port"))
     return server, join_address(advertised_host(settings), server.port)

@@ -37,6 +37,8 @@ class Record(msgspec.Struct, frozen=True):
     address: str
     # Counts the member's updates, so that a reader sees when it has missed one.
     version: int
+    # Of the id and the address, under the cluster token.
+    signature: str = ""
 
 
 class Update(msgspec.Struct, frozen=True):

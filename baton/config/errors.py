@@ -1,4 +1,4 @@
-"""The error that ends start-up."""
+"""The errors that end a service."""
 
 
 class StartupError(Exception):
@@ -6,3 +6,7 @@ class StartupError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+class CannotGoOn(Exception):
+    """A running service has a fault that only a new start mends."""

@@ -38,6 +38,7 @@ def convert(flag: Field[Any], text: str) -> Any:
         if text.lower() not in choices:
             raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, not {text!r}")
         return text.lower()
+    instead = "" if flag.metadata["secret"] else f", not {text!r}"
     readers: dict[type, Any] = {
         bool: lambda word: BOOLEANS[word.lower()],
         dict: lambda document: {**json.loads(document)},
@@ -47,9 +48,9 @@ def convert(flag: Field[Any], text: str) -> Any:
         value = readers.get(kind, kind)(text)
     except (ValueError, KeyError, TypeError):
         wanted = WANTED.get(choices[0] if kind is tuple else kind, "a list of words")
-        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}") from None
+        raise argparse.ArgumentTypeError(f"must be {wanted}{instead}") from None
     if (rule := flag.metadata["rule"]) and not rule.holds(value):
-        raise argparse.ArgumentTypeError(f"must be {rule.wants}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be {rule.wants}{instead}")
     return value
 
 

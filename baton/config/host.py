@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import ipaddress
+import math
 import mmap
 import os
+import resource
 import shutil
 import signal
 import socket
+import struct
 import sys
 from collections.abc import Iterator
 from itertools import product
@@ -184,6 +187,27 @@ def is_wildcard(host: str) -> bool:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def allow_many_sockets() -> None:
+    """The usual limit of 1,024 open files is reached by a thousand streams."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS allows less than it says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def drop_silent_peers(listener: socket.socket, seconds: float) -> None:
+    """Its connections are closed once their peers have taken none of our bytes for that long."""
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(seconds * 1000))
+
+
+def discard_unsent_on_close() -> None:
+    """For every socket that is now open. Else the kernel sends on, even after our death."""
+    if sys.platform == "linux":
+        libc, at_once = ctypes.CDLL(None), struct.pack("ii", 1, 0)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            libc.setsockopt(descriptor, socket.SOL_SOCKET, socket.SO_LINGER, at_once, len(at_once))
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -30,9 +30,11 @@ class Rule:
 
 POSITIVE = Rule("above 0", lambda n: 0 < n < 2**31)
 NOT_NEGATIVE = Rule("0 or more", lambda n: 0 <= n < 2**31)
+UP_TO_A_DAY = Rule("above 0 and at most 86400", lambda n: 0 < n <= 86400)
 PORT = Rule("from 1 to 65535", lambda n: 0 < n < 65536)
 ANY_PORT = Rule("from 0 to 65535", lambda n: 0 <= n < 65536)
 NOT_EMPTY = Rule("given a value", bool)
+NOT_BLANK = Rule("given a value", lambda text: bool(text.strip()))
 
 
 def flag(
@@ -224,9 +226,14 @@ class GatewayFlags:
 
     grpc_port: int | None = flag(None, "Of the public gRPC API; by default --port + 1.", PORT)
     fastapi_root_path: str = flag("", "A URL prefix under which the routes also answer.")
-    api_key: str | None = flag(None, "Bearer token for ordinary routes.", NOT_EMPTY, secret=True)
+    api_key: str | None = flag(None, "Bearer token for ordinary routes.", NOT_BLANK, secret=True)
     admin_api_key: str | None = flag(
-        None, "Bearer token for control routes, in place of --api-key.", NOT_EMPTY, secret=True
+        None, "Bearer token for control routes, in place of --api-key.", NOT_BLANK, secret=True
+    )
+    ssl_certfile: str | None = flag(None, "Serves HTTP and public gRPC over TLS.", NOT_EMPTY)
+    ssl_keyfile: str | None = flag(None, "That certificate's key.", NOT_EMPTY)
+    ssl_ca_certs: str | None = flag(
+        None, "Clients must show a certificate that one of these signed.", NOT_EMPTY
     )
     served_model_name: str | None = flag(None, "The name that clients and metrics see.")
     weight_version: str = flag("default", "A label that answers carry.")
@@ -254,7 +261,9 @@ class GatewayFlags:
     wait_for_services: int = flag(
         0, "Be ready only once this many have joined. `baton serve` sets it.", NOT_NEGATIVE
     )
-    drain_timeout: float = flag(30.0, "Seconds that requests get after SIGTERM.", NOT_NEGATIVE)
+    failover_timeout: float = flag(
+        120.0, "Seconds that requests wait while no decode worker or tokenizer runs.", NOT_NEGATIVE
+    )
     enable_metrics: bool = flag(True, "Always on.")
     enable_cache_report: bool = flag(True, "Always on.")
     log_level_http: LogLevel | None = flag(None, "Of the access log; by default --log-level.")
@@ -269,8 +278,42 @@ class GatewayFlags:
 
 
 @dataclass(frozen=True)
+class LimitFlags:
+    """Limits"""
+
+    max_queued_requests: int = flag(
+        32768,
+        "Answers that may wait beyond the workers' seats; further calls get a 503.",
+        NOT_NEGATIVE,
+    )
+    first_token_timeout: float | None = flag(
+        None, "Seconds after which a request that has not begun gets a 503.", POSITIVE
+    )
+    request_timeout: float | None = flag(
+        None, "Seconds after which an unfinished request gets a 504.", POSITIVE
+    )
+    client_timeout: float = flag(
+        120.0, "Seconds that a client may take to send a body, or read nothing.", UP_TO_A_DAY
+    )
+    max_body_mb: int = flag(
+        64,
+        "MiB in a body, and in a call's prompts and settings counted once for each answer.",
+        Rule("from 1 to 2047", lambda n: 0 < n < 2048),
+    )
+    max_json_depth: int = flag(
+        64, "Levels of nesting in a body.", Rule("from 4 to 256", lambda n: 4 <= n <= 256)
+    )
+    max_batch_answers: int = flag(16384, "Items of a batch, times `n`, in one call.", POSITIVE)
+    max_n: int = flag(4096, "Answers to one prompt.", POSITIVE)
+    max_stop_strings: int = flag(32, "In one request.", POSITIVE)
+    max_extra_logprobs: int = flag(
+        262144, "Alternatives beyond 20 at each position, over all of a call's.", NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True)
 class ClusterFlags:
-    """Addresses and logs"""
+    """All services"""
 
     host: str = flag("127.0.0.1", "The address to listen on.", NOT_EMPTY)
     port: int | None = flag(
@@ -284,6 +327,21 @@ class ClusterFlags:
     redis_url: str | None = flag(None, "The Redis at which services meet.", secret=True)
     worker_urls: tuple[str, ...] = flag(
         (), "`host:port` of each tokenizer and worker, for a router without Redis."
+    )
+    cluster_token: str | None = flag(
+        None,
+        "The secret that all services share. `baton serve` makes one if none is given.",
+        Rule("16 characters or more", lambda token: len(token.strip()) >= 16),
+        secret=True,
+    )
+    cluster_certfile: str | None = flag(
+        None, "For mutual TLS between services: a certificate for the name `baton`.", NOT_EMPTY
+    )
+    cluster_keyfile: str | None = flag(None, "That certificate's key.", NOT_EMPTY)
+    cluster_ca_certs: str | None = flag(None, "Who signs the services' certificates.", NOT_EMPTY)
+    drain_timeout: float = flag(30.0, "Seconds that requests get after SIGTERM.", NOT_NEGATIVE)
+    watchdog_timeout: float = flag(
+        300.0, "Seconds that a step may last before its service exits.", POSITIVE
     )
     log_level: LogLevel = flag("info", "Of all services.")
 
@@ -306,6 +364,7 @@ class Settings(
     LauncherFlags,
     ClusterFlags,
     GatewayFlags,
+    LimitFlags,
     TokenizerFlags,
     EngineFlags,
     CacheFlags,
@@ -322,6 +381,10 @@ class Settings(
     @property
     def has_priorities(self) -> bool:
         return self.enable_priority_scheduling or self.schedule_policy == "priority"
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.max_body_mb << 20
 
     def redacted(self) -> dict[str, Any]:
         values = {f: getattr(self, f.name) for f in fields(self)}

@@ -30,6 +30,7 @@ class Job:
         self.awaited: bytes | None = None
         self.promised: list[bytes] = []
         self.reuse = self._reported_reuse = Reuse()
+        self.alone = request.alone
 
         self.stops = request.sampling.stop_token_ids
         self.max_length = len(request.prompt) + request.max_new_tokens
@@ -38,6 +39,11 @@ class Job:
         # Positions whose logits are still to score the prompt token after them.
         start = request.logprobs.prompt_start if request.logprobs else None
         self.unscored = range(0) if start is None else range(start, len(request.prompt) - 1)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has had no seat, here or on a worker that was lost."""
+        return not (self.admissions or self.request.output or self.request.alone)
 
     @property
     def reusable_tokens(self) -> int:
@@ -89,6 +95,7 @@ class Job:
         self.ended = stopped or (self.computed == self.positions and not self.request.pages_only)
         if token is None and not prompt_scores and not self.ended:
             return None
+        self.alone = False
         reuse = None if self.reuse is self._reported_reuse else self.reuse
         self._reported_reuse = self.reuse
         tokens = () if token is None else (token,)

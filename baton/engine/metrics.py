@@ -43,6 +43,7 @@ class WorkerMetrics(Collector):
         self.serving = Gauge("baton:fills_being_served", "Open fills.", registry=registry)
         self.slow_links = Gauge("baton:gpu_peers_on_tcp", "Found so far.", registry=registry)
         self.loads_refused = counter("baton:peer_loads_refused", "For lack of room in the pool.")
+        self.quarantines = counter("baton:kv_quarantines", "Fills left in the middle of a write.")
         self._fallbacks = counter("baton:fill_fallbacks", "Fills that were given up.", "reason")
         self._unopened = counter("sglang:num_bootstrap_failed_reqs", "Fills never accepted.")
         self._unfinished = counter("sglang:num_transfer_failed_reqs", "Fills that broke off.")

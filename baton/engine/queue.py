@@ -120,7 +120,7 @@ class Queue:
         if not job.admissions:
             job.number = next(self._numbers)
         self._since[job] = self._clock()
-        self._ranks[job] = -job.request.priority, not job.admissions, job.number
+        self._ranks[job] = -job.request.priority, job.is_new, job.number
         insort(self._ranked, job, key=self._ranks.__getitem__)
         self._window = None
 

@@ -67,6 +67,8 @@ class Request:
     peer_new_tokens: int = 0
     # Without this it ends with the pages that it could load.
     computes: bool = True
+    # From its seat to its first output, steps hold nothing else.
+    alone: bool = False
 
 
 @dataclass(frozen=True)

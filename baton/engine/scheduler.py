@@ -43,11 +43,12 @@ class Seats:
         self.overdue_at = np.zeros(count)  # when its prompt goes first, whatever its priority
         self.scores = np.zeros(count, bool)  # whether the prompt is scored
         self.quiet = np.zeros(count, bool)  # whether the job decodes, with only tokens to report
+        self.alone = np.zeros(count, bool)
 
     def take(self, seat: int, job: Job) -> None:
         self.planned[seat], self.known[seat] = job.computed, len(job.tokens)
         self.goal[seat] = job.goal
-        self.priority[seat] = job.request.priority
+        self.priority[seat], self.alone[seat] = job.request.priority, job.alone
         self.max_length[seat], self.scores[seat] = job.max_length, bool(job.unscored)
         self.pages[seat], self.mapped[seat], self.quiet[seat] = len(job.pages), 0, False
 
@@ -255,7 +256,9 @@ class Scheduler:
         """Single tokens go first, so that a long prompt holds up no stream; then the urgent."""
         seats, state = np.fromiter(self.running, np.int64, len(self.running)), self._seats
         wanted = np.maximum(np.minimum(state.known, state.goal) - state.planned, 0)[seats]
-        if self.waiting.order.priorities:
+        if len(alone := (state.alone[seats] & (wanted > 0)).nonzero()[0]):
+            order = alone[:1]
+        elif self.waiting.order.priorities:
             overdue = state.overdue_at[seats] <= self._clock()
             order = np.lexsort((np.where(overdue, -np.inf, -state.priority[seats]), wanted > 1))
         else:
@@ -355,7 +358,7 @@ class Scheduler:
         if not job.ended and (output := job.advance(token, *scores)):
             self.counts.generated_tokens += len(output.tokens)
             deliveries[job.sink].others.append(output)
-            self._seats.quiet[seat] = not job.request.logprobs
+            self._seats.quiet[seat], self._seats.alone[seat] = not job.request.logprobs, False
         if job.ended:
             self._retire(seat)
 

@@ -1,5 +1,6 @@
 """An engine as a member of the cluster: it serves fills, asks for them, and reports its load."""
 
+import asyncio
 import os
 from collections.abc import Coroutine, Iterator
 from dataclasses import asdict
@@ -52,9 +53,12 @@ class Worker(Member):
             pid=os.getpid(),
             gpu=built.arena.gpu,
         )
-        self.fills = FillEnd(self.engine, transport, identity, self._series, settings.fill_timeout)
+        self.fills = FillEnd(
+            self.engine, transport, identity, self._series, settings.fill_timeout, self.trust
+        )
         self.engine.ask = FillReceiver(self.fills).ask
-        self.server.add("Fill", add_FillServicer_to_server, FillSender(self.fills))
+        self._sender = FillSender(self.fills)
+        self.server.add("Fill", add_FillServicer_to_server, self._sender)
 
         info.kv_transport = transport.way_to(identity)
         tiers = self.engine.tiers
@@ -106,6 +110,24 @@ class Worker(Member):
 
     async def work_arrives(self) -> None:
         await self.engine.turn()
+
+    def is_busy(self) -> bool:
+        return not self.engine.scheduler.idle or self._sender.is_busy
+
+    def step_under_way(self) -> int | None:
+        scheduler = self.engine.scheduler
+        return scheduler.counts.steps if scheduler.in_flight else None
+
+    async def trouble(self) -> str:
+        paging, waited = self.engine.scheduler.paging, 0
+        while waited <= self.fills.timeout:
+            await asyncio.sleep(1)
+            waited = waited + 1 if paging.quarantined * 4 >= paging.cache.capacity else 0
+        return "a quarter of the pool is in quarantine for peers that do not answer"
+
+    def leave(self) -> None:
+        super().leave()
+        self.engine.wake()
 
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Context

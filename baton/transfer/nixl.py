@@ -1,22 +1,34 @@
 """Pushes blocks into a peer's pool with NIXL WRITEs, over whatever UCX finds fastest."""
 
 import asyncio
+import contextlib
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from baton.config.errors import StartupError
-from baton.config.host import rdma_devices
+from baton.config.host import discard_unsent_on_close, rdma_devices
 from baton.protos.prefill_pb2 import NixlPool, Peer
 from baton.transfer.arena import Arena
 
 
 class NixlError(Exception):
     pass
+
+
+@dataclass
+class Connection:
+    peer_id: str
+    # Until a write has landed.
+    is_new: bool = True
+    # NIXL does not connect again by itself.
+    is_broken: bool = False
 
 
 class NixlAgent:
@@ -34,36 +46,54 @@ class NixlAgent:
             blocks=arena.count,
         )
         self._block_bytes, self._gpu = arena.block_bytes, arena.gpu
-        self._peer_at: dict[str, str] = {}
+        # By the address at which the peer serves Fill.
+        self._connections: dict[str, Connection] = {}
         # Between processes on one host, posting a transfer makes the whole copy.
         self._thread = ThreadPoolExecutor(1, "nixl", arena.device.enter)
 
     async def write(self, peer: Peer, blocks: Sequence[int], targets: Sequence[int]) -> None:
-        """Returns or raises only once nothing more can land, so it must not be cancelled."""
-        run = asyncio.get_running_loop().run_in_executor
+        """Returns or raises only once nothing more is sent, so it must not be cancelled."""
+        run = partial(asyncio.get_running_loop().run_in_executor, self._thread)
+        earlier = connection = self._connections.get(peer.address)
+        if connection is None or connection.peer_id != peer.id or connection.is_broken:
+            connection = self._connections[peer.address] = Connection(peer.id)
+
+        def post() -> tuple[Any, str]:
+            if connection is not earlier:
+                self._connect(peer, earlier)
+            gpu = peer.gpu if peer.HasField("gpu") else None
+            local = self._descriptors(self.pool, self._gpu, blocks)
+            remote = self._descriptors(peer.nixl, gpu, targets)
+            handle = self._agent.initialize_xfer("WRITE", local, remote, peer.id)
+            return handle, self._advance(connection, self._agent.transfer, handle)
+
         try:
-            handle, state = await run(self._thread, self._post, peer, blocks, targets)
-            pause = 1e-4
+            (handle, state), pause = await run(post), 1e-4
             while state == "PROC":
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, 0.02)
-                state = await run(self._thread, self._agent.check_xfer_state, handle)
-            await run(self._thread, handle.release)
+                state = await run(self._advance, connection, self._agent.check_xfer_state, handle)
+            await run(handle.release)
+            if state != "DONE":
+                raise ConnectionError(f"the transfer ended as {state}")
         except Exception as error:
+            connection.is_broken = True
             raise NixlError(f"{type(error).__name__}: {error}") from error
-        if state != "DONE":
-            raise NixlError(f"the transfer ended as {state}")
 
-    def _post(self, peer: Peer, blocks: Sequence[int], targets: Sequence[int]) -> tuple[Any, str]:
-        if self._peer_at.get(peer.address) != peer.id:
-            if replaced := self._peer_at.pop(peer.address, None):
-                self._agent.remove_remote_agent(replaced)
-            self._agent.add_remote_agent(peer.nixl.agent_metadata)
-            self._peer_at[peer.address] = peer.id
-        local = self._descriptors(self.pool, self._gpu, blocks)
-        remote = self._descriptors(peer.nixl, peer.gpu if peer.HasField("gpu") else None, targets)
-        handle = self._agent.initialize_xfer("WRITE", local, remote, peer.id)
-        return handle, self._agent.transfer(handle)
+    def _connect(self, peer: Peer, earlier: Connection | None) -> None:
+        if earlier:
+            with contextlib.suppress(Exception):  # After some failures NIXL has done so itself.
+                self._agent.remove_remote_agent(earlier.peer_id)
+        self._agent.add_remote_agent(peer.nixl.agent_metadata)
+
+    def _advance(self, connection: Connection, step: Callable[[Any], str], handle: Any) -> str:
+        state = step(handle)
+        # UCX opens its sockets during the first write. What one of them sent after our death, or
+        # after a failure, would land in pages that the receiver has taken back.
+        if connection.is_new:
+            discard_unsent_on_close()
+            connection.is_new = state != "DONE"
+        return state
 
     def _descriptors(self, pool: NixlPool, gpu: int | None, blocks: Sequence[int]) -> Any:
         size = self._block_bytes

@@ -38,13 +38,17 @@ class Transport:
 
         The blocks' steps have been committed, so the kernels that wrote them have ended.
         """
+        if not len(blocks) == len(targets) == len(set(targets)):
+            raise ValueError(f"the offer needs {len(blocks)} different targets")
         if self.nixl is None or self.way_to(peer) == "grpc":
             return self._arena.read(blocks)
-        if len(targets) != len(blocks) or max(targets) >= peer.nixl.blocks:
-            raise NixlError("the targets do not fit the offer and the receiver's pool")
+        if max(targets) >= peer.nixl.blocks:
+            raise ValueError(f"block {max(targets)} is outside a pool of {peer.nixl.blocks}")
         await self.nixl.write(peer, blocks, targets)
         return b""
 
     def land(self, peer: Peer, targets: Sequence[int], payload: bytes) -> None:
         if self.way_to(peer) == "grpc":
+            if len(payload) != (size := len(targets) * self.block_bytes):
+                raise ValueError(f"the sender pushed {len(payload)} bytes, not {size}")
             self._arena.write(targets, payload)

@@ -42,6 +42,7 @@ def read_submit(submit: pb.Submit) -> Request:
         skip_storage=submit.skip_storage,
         priority=submit.priority,
         routing_key=submit.routing_key,
+        alone=submit.alone,
     )
 
 

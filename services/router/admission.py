@@ -12,12 +12,8 @@ from baton.services.router.request import Chat, Request, Sampling, read_sampling
 
 # SGLang's clients expect a prompt to leave this many tokens of the context free.
 PROMPT_MARGIN = 6
-# For one call. `n` and batches multiply what a body holds, so its size counts after that too.
-MOST_ANSWERS = 16384
-MOST_BYTES = 64 << 20
 # This many alternatives at a position cost less than the token itself. Further ones are limited.
 FREE_ALTERNATIVES = 20
-MOST_ALTERNATIVES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -30,12 +26,13 @@ class Admitted:
 class Allowance:
     most: int
     unit: str
+    flag: str
     spent: int = 0
 
     def spend(self, field: str, amount: int) -> None:
         self.spent += amount
         if self.spent > self.most:
-            raise RequestError(field, f"one call may have {self.most} {self.unit} in all")
+            raise RequestError(field, f"{self.flag} allows one call {self.most} {self.unit}")
 
 
 class Admission:
@@ -43,11 +40,12 @@ class Admission:
 
     def __init__(self, settings: Settings, model: ModelInfo, max_length: int) -> None:
         self._settings, self._vocab_size, self._max_length = settings, model.vocab_size, max_length
-        self._answers = Allowance(MOST_ANSWERS, "answers")
-        self._bytes = Allowance(MOST_BYTES, "bytes of prompts and settings, once for each answer,")
-        self._alternatives = Allowance(
-            MOST_ALTERNATIVES, f"log-probabilities beyond {FREE_ALTERNATIVES} at each position"
-        )
+        self._answers = Allowance(settings.max_batch_answers, "answers", "--max-batch-answers")
+        # `n` and batches multiply what a body holds, so its size counts after that too.
+        unit = "bytes of prompts and settings, counted once for each answer"
+        self._bytes = Allowance(settings.max_body_bytes, unit, "--max-body-mb")
+        unit = f"log-probabilities beyond {FREE_ALTERNATIVES} at each position"
+        self._alternatives = Allowance(settings.max_extra_logprobs, unit, "--max-extra-logprobs")
 
     def sampling(self, request: Request) -> Sampling:
         """All that can be checked before the prompt is encoded."""
@@ -57,6 +55,10 @@ class Admission:
         refuses = settings.abort_on_priority_when_disabled and not settings.has_priorities
         if refuses and request.priority is not None:
             raise RequestError("priority", "this server has no --enable-priority-scheduling")
+        if sampling.n > settings.max_n:
+            raise RequestError("n", f"--max-n allows {settings.max_n}")
+        if len(sampling.stop_strings) > settings.max_stop_strings:
+            raise RequestError("stop", f"--max-stop-strings allows {settings.max_stop_strings}")
         self._answers.spend("n", sampling.n)
         self._bytes.spend("rid", sampling.n * len(request.rid))
         self._bytes.spend("stop", sampling.n * sum(len(s.encode()) for s in sampling.stop_strings))
@@ -79,8 +81,8 @@ class Admission:
         field = {str: "text", Chat: "messages", list: "input_ids"}[type(request.prompt)]
         if not prompt_ids:
             raise RequestError(field, "the prompt is empty")
-        check_ids(field, prompt_ids, self._vocab_size)
         length, new = self._fit(field, len(prompt_ids), sampling.max_new_tokens)
+        check_ids(field, prompt_ids[:length], self._vocab_size)
         self._bytes.spend(field, sampling.n * 4 * length)
         if sampling.min_new_tokens > new:
             raise RequestError("min_new_tokens", f"the answer may have at most {new} tokens")

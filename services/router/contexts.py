@@ -20,7 +20,7 @@ from baton.services.router.submission import short_key
 log = logging.getLogger(__name__)
 
 RELEASE_SECONDS = 5.0
-# Workers that are asked whether they have room for a pin.
+# Workers that are asked, if each is lost or has no room for the pin.
 MOST_TRIES = 8
 STATUSES = {grpc.StatusCode.RESOURCE_EXHAUSTED: 429, grpc.StatusCode.INVALID_ARGUMENT: 400}
 
@@ -47,7 +47,7 @@ class Contexts:
         if not standard.caches_prefixes:
             raise RequestError(None, "a server with --disable-radix-cache keeps no pages")
         field = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokens = await self._dispatcher.encode(prompt, most)
+        tokens = await self._dispatcher.tokenizing.encode(prompt, most)
         if not 0 < len(tokens) <= most:
             raise RequestError(field, f"must have from 1 to {most} tokens")
         check_ids(field, tokens, standard.model.vocab_size)
@@ -67,6 +67,8 @@ class Contexts:
         if seconds and await self.release(context, seconds):
             return Reuse(device_tokens=len(context.tokens))
         want = Want(context.hashes, len(context.tokens), 0, short_key(context.routing_key))
+        tried: set[str] = set()
+        await self._roster.decode_post.wait()
         while True:
             decode, sources, booking = self._dispatcher.place(want)
             request = KeepRequest(
@@ -81,8 +83,9 @@ class Contexts:
                 return Reuse.of((await decode.stub.Keep(request)).reuse)
             except grpc.aio.AioRpcError as error:
                 status = STATUSES.get(error.code(), 503)
-                want = want._replace(avoid=(*want.avoid, decode.id))
-                if status != 429 or len(want.avoid) >= min(len(self._roster.decodes), MOST_TRIES):
+                tried.add(decode.id)
+                want = want._replace(among={link.id for link in self._roster.decodes} - tried)
+                if status == 400 or not want.among or len(tried) >= MOST_TRIES:
                     problem = f"{decode.id}: {describe_failure(error)}"
                     raise RequestError(None, problem, status) from None
             finally:

@@ -1,6 +1,5 @@
 """The life of a request, whichever door it came by: checked, encoded, placed, and ended."""
 
-import asyncio
 import contextlib
 import itertools
 import logging
@@ -8,104 +7,66 @@ import random
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from baton.config.settings import Settings
-from baton.protos.decode_pb2 import Source, Submit
+from baton.protos.decode_pb2 import Source
 from baton.services.router.admission import Admission, Admitted
-from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.call import Call
+from baton.services.router.decoding import Decoders, Decoding, Task
+from baton.services.router.errors import RequestError
+from baton.services.router.failover import Failover
 from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.fleet.roster import Roster
-from baton.services.router.fleet.tokenizer import TokenizerLink, in_turns
-from baton.services.router.generation import Generation, Route
+from baton.services.router.fleet.tokenizer import Vocabulary, in_turns
+from baton.services.router.generation import Generation
 from baton.services.router.metrics import RouterMetrics
+from baton.services.router.overload import Overload
 from baton.services.router.placement.board import Booking, Want
-from baton.services.router.request import Chunk, Prompt, Request
+from baton.services.router.request import Request
 from baton.services.router.request_log import RequestLog
 from baton.services.router.submission import derive_seed, rank, write_submit
+from baton.services.router.tokenizing import Tokenizing
 
 log = logging.getLogger(__name__)
-
-# Says whether it has dealt with the chunk. It runs amid all other requests, so it must not raise.
-Shortcut = Callable[[Chunk], bool]
-
-
-class Call:
-    """The answers to one client call. Those of one prompt are adjacent."""
-
-    def __init__(self) -> None:
-        self.by_prompt: list[list[Generation]] = []
-        self.generations: list[Generation] = []
-        self._queue: asyncio.Queue[Chunk] = asyncio.Queue()
-        self._shortcut: Shortcut | None = None
-
-    def deliver(self, chunk: Chunk) -> None:
-        if chunk.finish or not self._shortcut or not self._shortcut(chunk):
-            self._shortcut = None  # Until the reader has caught up, to keep the order.
-            self._queue.put_nowait(chunk)
-
-    async def chunks(self, shortcut: Shortcut | None = None) -> AsyncIterator[Chunk]:
-        """Raises RequestError if an answer fails.
-
-        While the reader waits, each chunk but an answer's last is first offered to the shortcut.
-        Waking a task for every token would cost more than all else that is done for it.
-        """
-        unfinished = len(self.generations)
-        while unfinished:
-            self._shortcut = shortcut if self._queue.empty() else None
-            try:
-                chunk = await self._queue.get()
-            finally:
-                self._shortcut = None
-            if chunk.finish:
-                unfinished -= 1
-                if chunk.finish.status:
-                    raise RequestError(None, chunk.finish.message, chunk.finish.status)
-            yield chunk
-
-    async def wait(self) -> None:
-        async for _ in self.chunks():
-            pass
 
 
 class Dispatcher:
     def __init__(self, settings: Settings, roster: Roster, clock: Callable[[], float]) -> None:
         self.settings, self.roster, self._clock = settings, roster, clock
-        self.metrics, self._log = RouterMetrics(roster), RequestLog(settings)
-        # Unfinished answers, by their request's id.
+        self.metrics, self.request_log = RouterMetrics(roster), RequestLog(settings)
+        self.tokenizing = Tokenizing(settings, roster.tokenizer_post, self.metrics)
+        self._overload = Overload(settings, self.metrics)
+        decodes = Failover(roster.decode_post, "decode", self.metrics)
+        self._decoders = Decoders(decodes, self.place, roster.page_hashes)
+        self._watchers = Failover(roster.tokenizer_post, "tokenizer", self.metrics)
+        roster.watchers += [decodes.review, self._watchers.review]
+        # Unfinished answers, by their request's id, and their number.
         self.running: dict[str, set[Generation]] = {}
+        self.unfinished = 0
         self.last_output = 0.0
         self._seeds = random.Random(settings.random_seed)
-        self._attempts = itertools.count(1)
         self._has_ignored_priority = False
 
     @contextlib.asynccontextmanager
     async def call(self, requests: Sequence[Request]) -> AsyncIterator[Call]:
         """Either all requests start or none does. Leaving the block aborts what still runs."""
-        length = self.roster.max_length
+        length, encode = self.roster.max_length, self.tokenizing.encode
         admission = Admission(self.settings, self.roster.standard.model, length)
         call = self._register(requests, admission)
         try:
-            prompts = await in_turns(self.encode(request.prompt, length) for request in requests)
-            admitted = [
-                admission.admit(first.request, first.sampling, ids)
-                for (first, *_), ids in zip(call.by_prompt, prompts, strict=True)
-            ]
-            for generations, prompt in zip(call.by_prompt, admitted, strict=True):
-                self._start(generations, prompt)
-            yield call
+            with self._overload.deadlines(call) as in_time:
+                async with in_time():
+                    prompts = await in_turns(encode(each.prompt, length) for each in requests)
+                admitted = [
+                    admission.admit(first.request, first.sampling, ids)
+                    for (first, *_), ids in zip(call.by_prompt, prompts, strict=True)
+                ]
+                if self.roster.decode_post.given_up:
+                    raise self.roster.decode_post.vacancy
+                for generations, prompt in zip(call.by_prompt, admitted, strict=True):
+                    self._start(generations, prompt)
+                yield call
         finally:
             for generation in call.generations:
                 generation.fail("the client left", status=None)
-
-    def tokenizer(self, field: str) -> TokenizerLink:
-        if self.settings.skip_tokenizer_init:
-            raise RequestError(field, "a server with --skip-tokenizer-init takes only token ids")
-        return self.roster.tokenizer()
-
-    async def encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True) -> list[int]:
-        """A text with far more than `most` tokens is encoded only until that is certain."""
-        if isinstance(prompt, list):
-            return prompt
-        tokenizer = self.tokenizer("text" if isinstance(prompt, str) else "messages")
-        return await tokenizer.encode(prompt, most, add_special_tokens)
 
     def abort(self, rid_prefix: str) -> None:
         for generation in list(itertools.chain(*self.running.values())):
@@ -129,32 +90,31 @@ class Dispatcher:
                 generation.started = self._clock()
                 call.generations.append(generation)
             call.by_prompt.append(call.generations[first:])
+        if not call.is_probe:
+            self._overload.check_room(self.unfinished, len(call.generations), self.roster.decodes)
         self.running |= {group[0].request.rid: set(group) for group in call.by_prompt}
+        self.unfinished += len(call.generations)
         return call
 
     def _start(self, generations: list[Generation], admitted: Admitted) -> None:
-        request, sampling = generations[0].request, generations[0].sampling
-        tokenizer = None if self.settings.skip_tokenizer_init else self.roster.tokenizer()
-        ends = tokenizer.vocabulary.eos_token_ids if tokenizer else ()
-        template = write_submit(request, sampling, admitted, self.roster.standard.model, ends)
-        template.priority = self.rank(request.priority)
-        hashes = self.roster.page_hashes(admitted.prompt_ids[:-1], request.cache_salt)
-        want = Want(hashes, len(admitted.prompt_ids), admitted.max_new_tokens, template.routing_key)
-        seed = (
-            self._seeds.getrandbits(63)
-            if sampling.sampling_seed is None
-            else sampling.sampling_seed
+        request, sampling, ids = (
+            generations[0].request,
+            generations[0].sampling,
+            admitted.prompt_ids,
         )
-        self._log.received(request, sampling, admitted)
+        model, has_text = self.roster.standard.model, not self.settings.skip_tokenizer_init
+        vocabulary = self.roster.vocabulary if has_text else Vocabulary.NONE
+        template = write_submit(request, sampling, admitted, model, vocabulary.end_ids)
+        template.priority = self.rank(request.priority)
+        hashes = self.roster.page_hashes(ids[:-1], request.cache_salt)
+        task = Task(template, Want(hashes, len(ids), admitted.max_new_tokens, template.routing_key))
+        if (seed := sampling.sampling_seed) is None:
+            seed = self._seeds.getrandbits(63)
+        self.request_log.received(request, sampling, admitted)
         for choice, generation in enumerate(generations):
-            if generation.answer.finish:  # Aborted while its prompt was encoded.
-                continue
-            decode, sources, booking = self.place(want)
-            submit = Submit(attempt=next(self._attempts), sources=sources)
-            submit.MergeFrom(template)
-            submit.skip_storage = booking.skip_storage
-            submit.sampling.sampling_seed = derive_seed(seed, choice)
-            generation.start(admitted, submit, Route(decode, tokenizer, booking))
+            if not generation.answer.finish:  # It may be aborted while its prompt is encoded.
+                decoding = Decoding(self._decoders, task, derive_seed(seed, choice), generation)
+                generation.start(ids, decoding, vocabulary, self._watchers)
 
     def rank(self, priority: int | None) -> int:
         if self.settings.has_priorities:
@@ -167,9 +127,7 @@ class Dispatcher:
         return 0
 
     def place(self, want: Want) -> tuple[DecodeLink, list[Source], Booking]:
-        """The caller must end the booking."""
-        if not self.roster.decodes:
-            raise unavailable("no decode worker is running")
+        """There must be a decode worker, and the caller must end the booking."""
         booking, links = self.roster.board.place(want), self.roster.workers
         if booking.handoff_skipped:
             self.metrics.handoffs_skipped.labels(booking.handoff_skipped).inc()
@@ -193,12 +151,16 @@ class Dispatcher:
         self.metrics.progressed(generation, tokens, self.last_output)
         generation.last_token = self.last_output
 
+    def paused(self, generation: Generation) -> None:
+        self.metrics.pauses.inc()
+
     def finished(self, generation: Generation) -> None:
         generation.ended = self._clock()
         unfinished = self.running[generation.request.rid]
         unfinished.remove(generation)
+        self.unfinished -= 1
         if not unfinished:
             del self.running[generation.request.rid]
-        if generation.route:
+        if generation.prompt_ids:
             self.metrics.finished(generation)
-            self._log.finished(generation)
+            self.request_log.finished(generation)

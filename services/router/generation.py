@@ -1,18 +1,16 @@
 """One answer on its way: tokens from a decode worker, and their text, to the client."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from baton.engine.request import Reuse
 from baton.protos import decode_pb2, generation_pb2, tokenizer_pb2
-from baton.services.router.admission import Admitted
-from baton.services.router.fleet.decode import DecodeLink
-from baton.services.router.fleet.tokenizer import TokenizerLink
-from baton.services.router.placement.board import Booking
+from baton.services.router.decoding import ATTEMPTS, Decoding
+from baton.services.router.failover import Failover
+from baton.services.router.fleet.tokenizer import TokenizerLink, Vocabulary
 from baton.services.router.request import Chunk, Finish, Position, Request, Sampling
+from baton.services.router.watching import Watching
 from baton.text import TextStream
 
 # A character has at most four bytes, so at most three tokens of the prompt can be its start.
@@ -22,14 +20,8 @@ NO_TEXT = TextStream((), (), ())
 
 class Observer(Protocol):
     def progressed(self, generation: "Generation", tokens: int) -> None: ...
+    def paused(self, generation: "Generation") -> None: ...
     def finished(self, generation: "Generation") -> None: ...
-
-
-@dataclass(frozen=True)
-class Route:
-    decode: DecodeLink
-    tokenizer: TokenizerLink | None
-    booking: Booking
 
 
 class Generation:
@@ -47,84 +39,80 @@ class Generation:
         self.prompt_ids: list[int] = []
         self.prompt_scores: list[Position] = []
         self.reuse = Reuse()
+        self.vocabulary = Vocabulary.NONE
         # All that is final so far, and the part of it that has not been delivered.
         self.answer = Chunk(index)
         self._undelivered: Chunk | None = None
         self.started = self.last_token = self.ended = 0.0
-        self.route: Route | None = None
-        self._key = 0
         self._interval = (sampling.stream_interval or 1) if request.stream else math.inf
-        # Until its prompt has been computed.
-        self._filling: Booking | None = None
+        # Until its last token has arrived.
+        self._decoding: Decoding | None = None
+        self._is_paused = False
         # Text is made here, unless a tokenizer must watch it. A round trip for each step would
         # cost as much as all else that is done for a token.
         self._text = NO_TEXT
-        self._watcher: TokenizerLink | None = None
-        # Steps whose text the watcher has not sent yet.
-        self._untexted: deque[Chunk] = deque()
+        self._watching: Watching | None = None
 
-    def start(self, admitted: Admitted, submit: decode_pb2.Submit, route: Route) -> None:
-        self.prompt_ids, self.route, self._key = admitted.prompt_ids, route, submit.attempt
-        self._filling = route.booking
-        if route.tokenizer:
-            self._open_text(route.tokenizer)
-        route.decode.submit(submit, self)
+    @property
+    def is_waiting(self) -> bool:
+        """Whether no worker has begun it."""
+        return not self._decoding.has_begun if self._decoding else not self.prompt_ids
 
-    def piece(self, token: int) -> bytes:
-        return self.route.tokenizer.piece(token) if self.route and self.route.tokenizer else b""
+    def start(
+        self,
+        prompt_ids: list[int],
+        decoding: Decoding,
+        vocabulary: Vocabulary,
+        watchers: Failover[TokenizerLink],
+    ) -> None:
+        self.prompt_ids, self.vocabulary, self._decoding = prompt_ids, vocabulary, decoding
+        sampling, context = self.sampling, prompt_ids[-CONTEXT_TOKENS:]
+        if sampling.stop_strings:
+            options = tokenizer_pb2.OpenOutput(
+                key=next(ATTEMPTS),
+                context=context,
+                stop=sampling.stop_strings,
+                min_tokens=sampling.min_new_tokens,
+                keep_stop=sampling.no_stop_trim,
+                skip_special_tokens=sampling.skip_special_tokens,
+            )
+            self._watching = Watching(watchers, self.rid, self.fail, options, self._settle)
+            watchers.start(self._watching)
+        else:
+            skipped = vocabulary.special_ids if sampling.skip_special_tokens else ()
+            self._text = TextStream(vocabulary.pieces, skipped, context)
+        self.resume()
 
-    def is_special(self, token: int) -> bool:
-        return bool(
-            self.route and self.route.tokenizer and token in self.route.tokenizer.special_ids
-        )
+    def pause(self) -> bool:
+        """Gives up its seat. False if it had none to give."""
+        if self._is_paused or not self._decoding:
+            return False
+        self._is_paused = True
+        self._decoding.failover.stop(self._decoding)
+        self._observer.paused(self)
+        return True
+
+    def resume(self) -> None:
+        self._is_paused = False
+        if self._decoding:
+            self._decoding.failover.start(self._decoding)
 
     def on_step(self, tokens: list[int], note: decode_pb2.Note | None) -> None:
-        if self._filling:
-            self._filling.filled()
-            self._filling = None
         chunk = Chunk(self.answer.index, token_ids=tokens)
         if note:
             self._read_note(note, chunk)
         if tokens or chunk.finish:
             self._find_text(chunk)
 
-    def on_text(self, text: str, stop: tokenizer_pb2.StopMatch | None) -> None:
-        chunk = self._untexted.popleft()
-        chunk.text = text
-        if stop:
-            del chunk.token_ids[stop.tokens :], chunk.scores[stop.tokens :]
-            chunk.finish = Finish("stop", stop.text)
-        self._settle(chunk)
-
     def abort(self, message: str) -> None:
         """Ends it after the tokens that have arrived, unless its end is among them."""
-        if self.answer.finish or (self._untexted and self._untexted[-1].finish):
-            return
-        if self.route:
-            self.route.decode.abort(self._key)
-        self._find_text(Chunk(self.answer.index, finish=Finish("abort", message=message)))
+        if not self.answer.finish and (self._decoding or not self.prompt_ids):
+            self._find_text(Chunk(self.answer.index, finish=Finish("abort", message=message)))
 
     def fail(self, message: str, status: int | None = 503) -> None:
         """Ends it at once."""
         if not self.answer.finish:
             self._settle(Chunk(self.answer.index, finish=Finish("abort", None, message, status)))
-
-    def _open_text(self, tokenizer: TokenizerLink) -> None:
-        sampling, context = self.sampling, self.prompt_ids[-CONTEXT_TOKENS:]
-        if not sampling.stop_strings:
-            skipped = tokenizer.special_ids if sampling.skip_special_tokens else ()
-            self._text = TextStream(tokenizer.pieces, skipped, context)
-            return
-        options = tokenizer_pb2.OpenOutput(
-            key=self._key,
-            context=context,
-            stop=sampling.stop_strings,
-            min_tokens=sampling.min_new_tokens,
-            keep_stop=sampling.no_stop_trim,
-            skip_special_tokens=sampling.skip_special_tokens,
-        )
-        self._watcher = tokenizer
-        tokenizer.open_output(options, self)
 
     def _read_note(self, note: decode_pb2.Note, chunk: Chunk) -> None:
         if logprobs := self.request.logprobs:
@@ -132,8 +120,6 @@ class Generation:
             scored = self.prompt_ids[first : first + len(note.prompt_scores.chosen)]
             self.prompt_scores += read_scores(note.prompt_scores, scored, logprobs.token_ids)
             chunk.scores = read_scores(note.output_scores, chunk.token_ids, logprobs.token_ids)
-        if note.HasField("reuse"):
-            self.reuse = Reuse.of(note.reuse)
         match note.finish.reason:
             case generation_pb2.Finish.STOP:
                 chunk.finish = Finish("stop", note.finish.token_id)
@@ -143,11 +129,13 @@ class Generation:
                 chunk.finish = Finish("abort", message=note.finish.message, status=503)
 
     def _find_text(self, chunk: Chunk) -> None:
-        trimmed = chunk.finish and chunk.finish.reason == "stop" and not self.sampling.no_stop_trim
-        tokens = chunk.token_ids[:-1] if trimmed else chunk.token_ids
-        if self._watcher:
-            self._untexted.append(chunk)
-            self._watcher.feed(self._key, tokens, last=chunk.finish is not None)
+        tokens = chunk.token_ids
+        if chunk.finish:
+            self._stop_decoding()
+            if chunk.finish.reason == "stop" and not self.sampling.no_stop_trim:
+                tokens = tokens[:-1]
+        if self._watching:
+            self._watching.feed(chunk, tokens)
         else:
             chunk.text = self._text.feed(tokens)
             self._settle(chunk)
@@ -157,7 +145,10 @@ class Generation:
             self._observer.progressed(self, len(chunk.token_ids))
         self.answer.extend(chunk)
         if chunk.finish:
-            self._let_go()
+            self._stop_decoding()
+            if watching := self._watching:
+                self._watching = None
+                watching.failover.stop(watching)
             self._observer.finished(self)
         if earlier := self._undelivered:
             earlier.extend(chunk)
@@ -167,12 +158,10 @@ class Generation:
         else:
             self._undelivered = chunk
 
-    def _let_go(self) -> None:
-        if self.route:
-            self.route.booking.end()
-            self.route.decode.abort(self._key)
-        if self._watcher:
-            self._watcher.close_output(self._key)
+    def _stop_decoding(self) -> None:
+        if decoding := self._decoding:
+            self._decoding = None
+            decoding.failover.stop(decoding)
 
 
 def read_scores(

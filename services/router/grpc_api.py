@@ -1,18 +1,20 @@
 """The public gRPC door."""
 
+import asyncio
 import contextlib
-import json
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import grpc
 
 from baton.cluster.rpc import Context
+from baton.config.settings import Settings
 from baton.protos import router_pb2 as pb
 from baton.protos.generation_pb2 import Finish, SamplingParams, TokenIds
 from baton.protos.router_pb2_grpc import RouterServicer
-from baton.services.router.access import Level, allows
+from baton.services.router.access import Level, check_key
+from baton.services.router.documents import read_object
 from baton.services.router.errors import RequestError
 from baton.services.router.generation import Generation
 from baton.services.router.request import (
@@ -33,8 +35,39 @@ NAMES = {
     "logprob_start_len": "logprobs.prompt_start",
     "chat_template_kwargs": "template_kwargs_json",
 }
-CODES = {400: grpc.StatusCode.INVALID_ARGUMENT, 503: grpc.StatusCode.UNAVAILABLE}
+CODES = {
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+    504: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
 REASONS = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORT}
+LEVELS = {
+    "Generate": Level.NORMAL,
+    "Tokenize": Level.NORMAL,
+    "Detokenize": Level.NORMAL,
+    "GetModel": Level.NORMAL,
+    "Abort": Level.ADMIN,
+}
+
+
+def guard(
+    settings: Settings, method: str, metadata: Mapping[str, Any]
+) -> tuple[grpc.StatusCode, str] | None:
+    level = LEVELS.get(method.removeprefix("/baton.v1.Router/"), Level.NORMAL)
+    try:
+        check_key(settings, level, metadata.get("authorization", ""))
+    except RequestError as error:
+        return status_of(error)
+    return None
+
+
+def status_of(error: RequestError) -> tuple[grpc.StatusCode, str]:
+    # A status has little room, and a character can take twelve bytes there.
+    return CODES.get(error.status, grpc.StatusCode.INVALID_ARGUMENT), str(error.renamed(NAMES))[
+        :500
+    ]
 
 
 class RouterService(RouterServicer):
@@ -42,36 +75,38 @@ class RouterService(RouterServicer):
         self._router = router
 
     @contextlib.asynccontextmanager
-    async def _door(self, context: Context, level: Level = Level.NORMAL) -> AsyncIterator[None]:
-        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-        if not allows(self._router.settings, level, metadata.get("authorization", "")):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "a wrong or missing API key")
+    async def _door(self, context: Context) -> AsyncIterator[None]:
         try:
             yield
         except RequestError as error:
-            await context.abort(CODES[error.status], str(error.renamed(NAMES))[:1000])
+            await context.abort(*status_of(error))
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (
             self._door(context),
             self._router.call([read_request(self._router, message)]) as call,
         ):
-            sent = [0] * len(call.generations)
+            sent, patience = [0] * len(call.generations), self._router.settings.client_timeout
             async for chunk in call.chunks():
                 reply = write_response(call.generations[chunk.index], chunk, sent[chunk.index])
                 sent[chunk.index] = reply.usage.completion_tokens
-                await context.write(reply)
+                try:
+                    async with asyncio.timeout(patience):
+                        await context.write(reply)
+                except TimeoutError:
+                    problem = f"the client read nothing for --client-timeout ({patience:g} s)"
+                    raise RequestError(None, problem, 504) from None
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> TokenIds:
         async with self._door(context):
-            return TokenIds(ids=await self._router.tokenize(read_prompt(message)))
+            return TokenIds(ids=await self._router.tokenize(read_prompt(self._router, message)))
 
     async def Detokenize(self, message: TokenIds, context: Context) -> pb.Text:
         async with self._door(context):
             return pb.Text(text=await self._router.detokenize("ids", list(message.ids), True))
 
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        async with self._door(context, Level.ADMIN):
+        async with self._door(context):
             if message.rid:
                 self._router.dispatcher.abort(message.rid)
             return pb.AbortResponse()
@@ -85,7 +120,7 @@ class RouterService(RouterServicer):
             )
 
 
-def read_prompt(message: Any) -> Prompt:
+def read_prompt(router: Router, message: Any) -> Prompt:
     match message.WhichOneof("prompt"):
         case "text":
             return str(message.text)
@@ -94,10 +129,8 @@ def read_prompt(message: Any) -> Prompt:
         case None:
             raise RequestError("prompt", "none is set")
     chat = message.chat
-    try:
-        variables = {**json.loads(chat.template_kwargs_json or "{}")}
-    except (ValueError, TypeError, RecursionError):
-        raise RequestError("template_kwargs_json", "must be a JSON object") from None
+    document, depth = chat.template_kwargs_json or "{}", router.settings.max_json_depth
+    variables = read_object(document, depth, "template_kwargs_json")
     messages = [{"role": turn.role, "content": turn.content} for turn in chat.messages]
     return read_chat(messages, variables, chat.continue_final_message)
 
@@ -114,7 +147,7 @@ def read_request(router: Router, message: pb.GenerateRequest) -> Request:
     logprobs = Logprobs(asked.top, list(asked.token_ids), start)
     return Request(
         rid=message.rid or uuid.uuid4().hex,
-        prompt=read_prompt(message),
+        prompt=read_prompt(router, message),
         sampling=read_params(message.sampling),
         route_defaults=router.chat_defaults() if message.HasField("chat") else {},
         logprobs=logprobs if message.HasField("logprobs") else None,
@@ -127,7 +160,9 @@ def read_request(router: Router, message: pb.GenerateRequest) -> Request:
 
 def write_response(generation: Generation, chunk: Chunk, sent: int) -> pb.GenerateResponse:
     def logprob(scored: Scored) -> pb.Logprob:
-        return pb.Logprob(token_id=scored[0], logprob=scored[1], piece=generation.piece(scored[0]))
+        return pb.Logprob(
+            token_id=scored[0], logprob=scored[1], piece=generation.vocabulary.piece(scored[0])
+        )
 
     def position(at: Position) -> pb.TokenLogprobs:
         top, asked = map(logprob, at.top), map(logprob, at.asked)

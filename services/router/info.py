@@ -21,11 +21,10 @@ Json = dict[str, Any]
 
 def model_info(router: Router) -> Json:
     settings, roster, model = router.settings, router.roster, router.roster.standard.model
-    tokenizer_paths = (link.vocabulary.tokenizer_path for link in roster.tokenizers)
     return {
         "model_path": model.model_path,
         "served_model_name": router.model_name,
-        "tokenizer_path": next(tokenizer_paths, model.model_path),
+        "tokenizer_path": roster.vocabulary.path or model.model_path,
         "is_generation": True,
         "preferred_sampling_params": settings.preferred_sampling_params,
         "weight_version": settings.weight_version,
@@ -110,7 +109,7 @@ def workers(router: Router) -> list[Json]:
         "host": advertised_host(router.settings),
         "pid": os.getpid(),
         "state": "ready" if router.phase == "serving" else router.phase,
-        "running": sum(map(len, router.dispatcher.running.values())),
+        "running": router.dispatcher.unfinished,
     }
     return [own, *(describe(link, router.roster) for link in router.roster.links.values())]
 
@@ -140,11 +139,12 @@ def banner(router: Router) -> str:
     """What start-up chose, and a first request to paste."""
     settings, roster, standard = router.settings, router.roster, router.roster.standard
     host = "127.0.0.1" if is_wildcard(settings.host) else settings.host
-    url = f"http://{join_address(host, settings.port_for('router'))}"
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(host, settings.port_for('router'))}"
     body: Json
     if not roster.tokenizers:
         path, body = "/generate", {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 8}}
-    elif roster.tokenizers[0].vocabulary.has_chat_template:
+    elif roster.vocabulary.has_chat_template:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         path, body = "/v1/chat/completions", {"messages": question, "max_tokens": 64}
     else:

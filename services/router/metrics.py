@@ -6,6 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from prometheus_client import (
     CollectorRegistry,
@@ -23,7 +24,9 @@ from baton.cluster.rpc import BROKEN, describe_failure
 from baton.protos.member_pb2 import MetricsRequest
 from baton.services.router.fleet.link import Link
 from baton.services.router.fleet.roster import Roster
-from baton.services.router.generation import Generation
+
+if TYPE_CHECKING:
+    from baton.services.router.generation import Generation
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +83,15 @@ class RouterMetrics:
         self.handoffs_skipped = counter(
             "baton:handoffs_skipped", "Prompts that no prefill worker was there for.", "reason"
         )
+        self.failovers = counter("baton:failovers", "Requests that moved on.", "role", "cause")
+        self.trials = counter("baton:failover_trials", "Those that were tried alone.", "role")
+        self.failovers_failed = counter("baton:failovers_failed", "Lost ones.", "role", "reason")
+        self.shed = counter("baton:requests_shed", "Answers refused or cut off.", "reason")
+        self.pauses = counter("baton:streams_paused", "For a client that lags.")
         self.storage_skipped = counter("baton:storage_skipped", "As computing was sooner.")
         self.priorities_ignored = counter("baton:priorities_ignored", "As they are switched off.")
 
-    def progressed(self, generation: Generation, tokens: int, now: float) -> None:
+    def progressed(self, generation: "Generation", tokens: int, now: float) -> None:
         if not generation.request.counted:
             return
         if generation.last_token:
@@ -91,7 +99,7 @@ class RouterMetrics:
         else:
             self._first.labels(streaming(generation)).observe(now - generation.started)
 
-    def finished(self, generation: Generation) -> None:
+    def finished(self, generation: "Generation") -> None:
         if not generation.request.counted:
             return
         mode, answer, reuse = streaming(generation), generation.answer, generation.reuse
@@ -112,6 +120,10 @@ class RouterMetrics:
     async def exposition(self, model_name: str) -> bytes:
         merged = Merged()
         own = list(self._registry.collect())
+        lost = CounterMetricFamily("baton:services_lost", "Seen by this router.", labels=["role"])
+        for role, count in self._roster.losses.items():
+            lost.add_metric([role], count)
+        own.append(lost)
         if mirror := self._roster.mirror:
             outages = mirror.outages.count
             own.append(CounterMetricFamily("baton:redis_outages", "Seen by this router.", outages))
@@ -141,7 +153,7 @@ class Merged(Collector):
         return self._families.values()
 
 
-def streaming(generation: Generation) -> str:
+def streaming(generation: "Generation") -> str:
     return "true" if generation.request.stream else "false"
 
 

@@ -41,8 +41,8 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]] = {}
     sampling_seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    n: Annotated[int, Meta(ge=1, le=4096)] = 1
-    stop: str | Annotated[list[str], Meta(max_length=32)] = []
+    n: Annotated[int, Meta(ge=1)] = 1
+    stop: str | list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -134,9 +134,10 @@ class Request:
     logprobs: Logprobs | None = None
     cache_salt: str = ""
     stream: bool = False
-    # Whether it shows in the request metrics, and in the request log.
+    # Whether it shows in the request metrics.
     counted: bool = True
-    logged: bool = True
+    # The router's own. It is not logged, and neither the queue's cap nor a drain applies to it.
+    is_probe: bool = False
     priority: int | None = None
     routing_key: str = ""
 

@@ -22,12 +22,18 @@ EXCERPT = 1024
 
 class RequestLog:
     def __init__(self, settings: Settings) -> None:
-        self._level, self._format = settings.log_requests_level, settings.log_requests_format
+        self._handlers: list[logging.Handler] = []
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
         targets = settings.log_requests_target if settings.log_requests else ()
-        self._handlers = [open_target(target) for target in targets]
+        earlier, self._handlers = self._handlers, [open_target(target) for target in targets]
+        self._level, self._format = settings.log_requests_level, settings.log_requests_format
+        for handler in earlier:
+            handler.close()
 
     def received(self, request: Request, sampling: Sampling, admitted: Admitted) -> None:
-        if not (self._handlers and request.logged):
+        if not self._handlers or request.is_probe:
             return
         fields: dict[str, Any] = {"rid": request.rid, "prompt_tokens": len(admitted.prompt_ids)}
         if self._level >= 1:
@@ -38,7 +44,7 @@ class RequestLog:
         self._write("request.received", fields)
 
     def finished(self, generation: Generation) -> None:
-        if not (self._handlers and generation.request.logged and generation.answer.finish):
+        if not self._handlers or generation.request.is_probe or not generation.answer.finish:
             return
         fields = {
             "rid": generation.rid,

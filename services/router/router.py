@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import Any, Literal
 
 from baton.cluster.rpc import BROKEN, describe_failure
@@ -12,8 +13,9 @@ from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import ClearStorageRequest, FlushCacheRequest
 from baton.services.router.admission import check_ids
+from baton.services.router.call import Call
 from baton.services.router.contexts import Contexts
-from baton.services.router.dispatcher import Call, Dispatcher
+from baton.services.router.dispatcher import Dispatcher
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.roster import Roster
@@ -54,6 +56,14 @@ class Router:
         # transformers writes 0 for no top-k.
         return defaults | {"top_k": int(defaults.get("top_k", 0)) or -1, "max_new_tokens": None}
 
+    def configure_logging(self, **changes: Any) -> None:
+        settings = replace(self.settings, **changes)
+        try:
+            self.dispatcher.request_log.configure(settings)
+        except StartupError as error:
+            raise RequestError(None, str(error)) from None
+        self.settings = settings
+
     def require_serving(self) -> None:
         if self.phase != "serving":
             raise unavailable(f"the server is {self.phase}")
@@ -64,13 +74,16 @@ class Router:
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         most = max(self.roster.max_length, TOKENIZE_TOKENS)
-        if len(ids := await self.dispatcher.encode(prompt, most, add_special_tokens)) > most:
+        if (
+            len(ids := await self.dispatcher.tokenizing.encode(prompt, most, add_special_tokens))
+            > most
+        ):
             raise RequestError("prompt", f"has more than {most} tokens")
         return ids
 
     async def detokenize(self, field: str, ids: list[int], skip_special_tokens: bool) -> str:
         check_ids(field, ids, self.roster.standard.model.vocab_size)
-        return await self.dispatcher.tokenizer(field).detokenize(ids, skip_special_tokens)
+        return await self.dispatcher.tokenizing.decode(field, ids, skip_special_tokens)
 
     async def start(self) -> None:
         """Returns once enough services have joined, and a trial request has passed."""
@@ -102,14 +115,16 @@ class Router:
 
     async def _probe(self) -> None:
         sampling = {"max_new_tokens": 1, "min_new_tokens": 0, "n": 1, "sampling_seed": 0}
-        request = Request(uuid.uuid4().hex, [0], sampling, counted=False, logged=False)
+        request = Request(uuid.uuid4().hex, [0], sampling, counted=False, is_probe=True)
         async with self.dispatcher.call([request]) as call:
             await call.wait()
 
     async def wait_until_idle(self, timeout: float) -> bool:
         """Probes do not count."""
         deadline, running = self._clock() + timeout, self.dispatcher.running
-        while any(answer.request.logged for answers in running.values() for answer in answers):
+        while not all(
+            answer.request.is_probe for answers in running.values() for answer in answers
+        ):
             if self._clock() >= deadline:
                 return False
             await asyncio.sleep(POLL_SECONDS)

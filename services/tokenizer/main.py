@@ -18,13 +18,20 @@ def hide_torch() -> None:
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
+class TokenizerMember(Member):
+    service: TokenizerService
+
+    def is_busy(self) -> bool:
+        return self.service.is_busy
+
+
 async def main(settings: Settings) -> None:
     if not settings.trust_remote_code:  # A model's own code may need it.
         hide_torch()
-    member = Member("tokenizer", settings)
+    member = TokenizerMember("tokenizer", settings)
     report("progress", "loading the tokenizer")
     tokenizer = load_tokenizer(settings)
     path = settings.tokenizer_path or model_name(settings)
-    service = TokenizerService(tokenizer, load_template(settings, tokenizer), path)
-    member.server.add("Tokenizer", add_TokenizerServicer_to_server, service)
+    member.service = TokenizerService(tokenizer, load_template(settings, tokenizer), path)
+    member.server.add("Tokenizer", add_TokenizerServicer_to_server, member.service)
     await member.serve()

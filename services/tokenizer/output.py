@@ -19,6 +19,7 @@ class OutputText:
         skipped = special if options.skip_special_tokens else ()
         self._stream = TextStream(pieces, skipped, options.context)
         self._stops, self._keep_stop = list(options.stop), options.keep_stop
+        self._longest_stop = max(map(len, self._stops), default=0)
         self._protected_tokens = options.min_tokens
         # Text that may yet become a stop string.
         self._held = ""
@@ -43,7 +44,7 @@ class OutputText:
         return min(((at + len(stop), at) for at, stop in starts if at >= 0), default=None)
 
     def _sure_length(self, text: str) -> int:
-        for at in range(len(text)):
+        for at in range(max(len(text) - self._longest_stop, 0), len(text)):
             rest = text[at:]
             if any(stop.startswith(rest) for stop in self._stops):
                 return at

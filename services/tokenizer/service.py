@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import grpc
 
@@ -14,6 +15,9 @@ from baton.services.tokenizer.chat import ChatTemplate, PromptError
 from baton.services.tokenizer.output import OutputText
 from baton.services.tokenizer.pieces import read_pieces
 
+T = TypeVar("T")
+
+HUGE_BYTES = 256 << 10
 # For each token that may be wanted. Text has about four.
 CHARACTERS_AT_FIRST = 8
 # Cutting a text may change this many tokens before the cut.
@@ -38,14 +42,30 @@ class TokenizerService(TokenizerServicer):
             tokenizer_path=path,
             has_chat_template=self._chat is not None,
         )
+        # On threads, a prompt holds up no stream; and on threads of their own, huge ones no other.
+        self._usual, self._huge = ThreadPoolExecutor(), ThreadPoolExecutor(1)
+        self._calls = 0
+        # Each router's running outputs.
+        self._streams: dict[Context, dict[int, OutputText]] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls) or any(self._streams.values())
+
+    async def _aside(self, work: Callable[[Any], T], request: Any) -> T:
+        threads = self._huge if request.ByteSize() > HUGE_BYTES else self._usual
+        self._calls += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work, request)
+        finally:
+            self._calls -= 1
 
     async def GetVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
         return self._vocabulary
 
     async def Encode(self, request: pb.EncodeRequest, context: Context) -> pb.EncodeResponse:
         try:
-            # On a thread, so that a long prompt holds up no stream.
-            return pb.EncodeResponse(ids=await asyncio.to_thread(self.encode, request))
+            return pb.EncodeResponse(ids=await self._aside(self.encode, request))
         except PromptError as error:
             # A template may quote the whole message, and gRPC's status has little room.
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
@@ -70,20 +90,23 @@ class TokenizerService(TokenizerServicer):
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        text = await asyncio.to_thread(
-            self._tokenizer.decode,
+        return pb.DetokenizeResponse(text=await self._aside(self._detokenize, request))
+
+    def _detokenize(self, request: pb.DetokenizeRequest) -> str:
+        text: str = self._tokenizer.decode(
             [token for token in request.ids if token < len(self._pieces)],
             skip_special_tokens=request.skip_special_tokens,
             clean_up_tokenization_spaces=False,
         )
-        return pb.DetokenizeResponse(text=text)
+        return text
 
-    async def Decode(
-        self, batches: AsyncIterator[pb.DecodeBatch], context: Context
-    ) -> AsyncIterator[pb.DeltaBatch]:
-        outputs: dict[int, OutputText] = {}
-        async for batch in batches:
-            yield self._decode(batch, outputs)
+    async def Decode(self, batches: AsyncIterator[pb.DecodeBatch], context: Context) -> None:  # type: ignore[override]
+        outputs = self._streams[context] = {}
+        try:
+            async for batch in batches:
+                await context.write(self._decode(batch, outputs))
+        finally:
+            del self._streams[context]
 
     def _decode(self, batch: pb.DecodeBatch, outputs: dict[int, OutputText]) -> pb.DeltaBatch:
         for options in batch.opens:

@@ -13,10 +13,13 @@ from baton.cluster import store
 from baton.cluster.index import Index
 from baton.cluster.mirror import Mirror
 from baton.cluster.registration import Registration
+from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
-from baton.config.settings import TIERS
+from baton.config.settings import TIERS, Settings
 from tests.rig.engines import eventually
-from tests.rig.servers import free_port, redis_server
+from tests.rig.servers import TOKEN, free_port, redis_server
+
+TRUST = Trust(Settings(cluster_token=TOKEN))
 
 
 @pytest.fixture(params=["redis-server", "valkey-server"])
@@ -33,9 +36,9 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
     held, addresses = {b"a"}, []
 
     async def main():
-        worker = Registration(redis.url, "decode-1", "there:1")
+        worker = Registration(redis.url, "decode-1", "there:1", TRUST)
         worker.all_pages = {"device": held, "storage": {b"z"}}
-        mirror = Mirror(redis.url, index := Index(10, float), addresses.append)
+        mirror = Mirror(redis.url, index := Index(10, float), TRUST, addresses.append)
 
         async def change(page, present):
             (held.add if present else held.remove)(page)
@@ -76,8 +79,8 @@ def test_the_mirror_follows_changes_outages_and_departures(redis, monkeypatch):
 def test_both_sides_stop_whenever_they_are_cancelled(redis, side):
     async def main():
         for turns in range(150):
-            worker = Registration(redis.url, "a", "b:1")
-            mirror = Mirror(redis.url, Index(10, float), print)
+            worker = Registration(redis.url, "a", "b:1", TRUST)
+            mirror = Mirror(redis.url, Index(10, float), TRUST, print)
             task = asyncio.create_task((worker if side == "worker" else mirror).run())
             for _ in range(turns):
                 await asyncio.sleep(0)
@@ -90,9 +93,9 @@ def test_both_sides_stop_whenever_they_are_cancelled(redis, side):
 
 def test_a_missed_update_makes_the_mirror_read_the_sets_again(redis):
     async def main():
-        worker, held = Registration(redis.url, "decode-1", "there:1"), {b"a"}
+        worker, held = Registration(redis.url, "decode-1", "there:1", TRUST), {b"a"}
         worker.all_pages = {"host": held}
-        mirror = Mirror(redis.url, index := Index(10, float), print)
+        mirror = Mirror(redis.url, index := Index(10, float), TRUST, print)
         tasks = [asyncio.create_task(side.run()) for side in (worker, mirror)]
         await eventually(lambda: index.pages("decode-1", "host") == held)
         index.replace("decode-1", "host", {b"stale"})
@@ -118,10 +121,10 @@ def test_a_password_and_tls_come_from_the_url(tmp_path):
 
     async def main():
         url = f"rediss://:p%40ss@127.0.0.1:{port}/3?ssl_ca_certs={certificate}"
-        worker = Registration(url, "decode-1", "there:1")
+        worker = Registration(url, "decode-1", "there:1", TRUST)
         worker.all_pages = {"device": {b"a"}}
-        mirror = Mirror(url, index := Index(10, float), print)
-        stranger = Mirror(url.replace("p%40ss", "wrong"), Index(10, float), print)
+        mirror = Mirror(url, index := Index(10, float), TRUST, print)
+        stranger = Mirror(url.replace("p%40ss", "wrong"), Index(10, float), TRUST, print)
         tasks = [asyncio.create_task(side.run()) for side in (worker, mirror, stranger)]
         await eventually(lambda: index.pages("decode-1", "device") and stranger.outages.count)
         assert (mirror.outages.count, stranger.members) == (0, {})
@@ -135,7 +138,7 @@ def test_a_password_and_tls_come_from_the_url(tmp_path):
 
 def test_a_misspelt_option_of_the_url_stops_the_start():
     with pytest.raises(StartupError, match=r"--redis-url.*ssl_ca_cert"):
-        Mirror("rediss://127.0.0.1:1?ssl_ca_cert=x", Index(10, float), print)
+        Mirror("rediss://127.0.0.1:1?ssl_ca_cert=x", Index(10, float), TRUST, print)
 
 
 @pytest.mark.parametrize("seed", range(20))

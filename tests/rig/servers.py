@@ -18,8 +18,15 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.cluster.rpc import CREDENTIAL
+from baton.cluster.trust import Trust
+from baton.config.settings import Settings
+
 BATON = [sys.executable, "-m", "baton"]
 ROOT = Path(__file__).parents[2]
+TOKEN = "the-token-of-the-tests"
+# For a test's own calls to the services.
+CREDENTIALS = ((CREDENTIAL, Trust(Settings(cluster_token=TOKEN)).sign("call")),)
 
 
 def wait_for(condition, seconds=30):
@@ -48,7 +55,7 @@ class Process:
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)),
-            env=os.environ | (environment or {}),
+            env=os.environ | {"BATON_CLUSTER_TOKEN": TOKEN} | (environment or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.cluster.trust import Trust
 from baton.engine.loop import Engine
 from baton.engine.metrics import WorkerMetrics
 from baton.protos.prefill_pb2 import Peer
@@ -16,3 +17,4 @@ class FillEnd:
     metrics: WorkerMetrics
     # Seconds without progress after which the other end is given up.
     timeout: float
+    trust: Trust

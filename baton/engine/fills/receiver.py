@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from baton.cache.radix import Page, blocks_of
-from baton.cluster.rpc import BROKEN, describe_failure, open_channel
+from baton.cluster.rpc import BROKEN, Channel, describe_failure
 from baton.config.host import has_ended
 from baton.engine.fills.end import FillEnd
 from baton.engine.job import Job
@@ -22,6 +22,8 @@ from baton.protos.prefill_pb2_grpc import FillStub
 log = logging.getLogger(__name__)
 
 FENCE_SECONDS = 1.0
+# What a dead sender or a failed write has sent may still lie in our socket.
+SETTLE_PAUSES, SETTLE_SECONDS = 10, 0.1
 REASONS = {
     grpc.StatusCode.FAILED_PRECONDITION: "mismatch",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "refused",
@@ -43,7 +45,7 @@ class FillReceiver:
     def __init__(self, end: FillEnd) -> None:
         self._end = end
         self._scheduler, self._paging = end.engine.scheduler, end.engine.scheduler.paging
-        self._stub = lru_cache(1024)(lambda address: FillStub(open_channel(address)))
+        self._stub = lru_cache(1024)(lambda address: Channel(address, end.trust).stub(FillStub))
         self._quarantines: set[asyncio.Task[None]] = set()
 
     async def ask(self, job: Job, source: Source) -> bool:
@@ -64,6 +66,7 @@ class FillReceiver:
             call.cancel()
             if fill.revealed:
                 self._paging.quarantined += len(fill.revealed)
+                self._end.metrics.quarantines.inc()
                 task = asyncio.create_task(self._quarantine(fill))
                 self._quarantines.add(task)
                 task.add_done_callback(self._quarantines.discard)
@@ -121,19 +124,28 @@ class FillReceiver:
             return expect(await call.read(), reply)
 
     async def _quarantine(self, fill: Incoming) -> None:
-        """A timeout or a broken stream is not death: only an answer or an ended process will do."""
-        assert fill.sender
-        space = self._end.identity.process_space
-        neighbour = bool(space) and fill.sender.process_space == space
-        while not (neighbour and has_ended(fill.sender.pid)):
-            try:
-                await fill.stub.Fence(pb.FenceRequest(fill_id=fill.id), timeout=FENCE_SECONDS)
-                break
-            except BROKEN:
-                await asyncio.sleep(FENCE_SECONDS / 4)
+        if not await self._fence(fill):
+            for _ in range(SETTLE_PAUSES):  # One long pause could pass while we are frozen.
+                await asyncio.sleep(SETTLE_SECONDS)
         self._paging.quarantined -= len(fill.revealed)
         self._paging.take_back(fill.revealed)
         self._end.engine.wake()
+
+    async def _fence(self, fill: Incoming) -> bool:
+        """Waits until the sender can write no more. True if all that it wrote has landed.
+
+        A timeout or a broken stream is not death: only an answer or an ended process will do.
+        """
+        assert fill.sender
+        space = self._end.identity.process_space
+        neighbour = bool(space) and fill.sender.process_space == space
+        request = pb.FenceRequest(fill_id=fill.id, sender_id=fill.sender.id)
+        while not (neighbour and has_ended(fill.sender.pid)):
+            try:
+                return bool((await fill.stub.Fence(request, timeout=FENCE_SECONDS)).landed)
+            except BROKEN:
+                await asyncio.sleep(FENCE_SECONDS / 4)
+        return False
 
 
 def expect(message: Any, kind: str) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +43,14 @@ class FillSender(FillServicer):
         self._scheduler, self._paging = end.engine.scheduler, end.engine.scheduler.paging
         # Until they can write no more.
         self._fills: dict[str, Outgoing] = {}
+        # The last fills with a write that failed.
+        self._broken: deque[str] = deque(maxlen=4096)
         end.metrics.serving.set_function(lambda: len(self._fills))
         end.metrics.slow_links.set_function(lambda: len(end.transport.slow_links.addresses))
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._fills)
 
     async def Fill(self, requests: AsyncIterator[pb.ReceiverMessage], context: Context) -> None:  # type: ignore[override]
         opening = (await self._read(context)).open
@@ -51,6 +58,8 @@ class FillSender(FillServicer):
             refusal = f"{self._end.identity.id} refuses {opening.receiver.id}, whose {reason}"
             log.error("%s", refusal)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+        if opening.fill_id in self._fills:  # A fence would miss one of the two.
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a fill with this id is open")
 
         fill = self._fills[opening.fill_id] = Outgoing(opening, context, opening.first_page)
         try:
@@ -72,7 +81,8 @@ class FillSender(FillServicer):
             fill.fenced = True
             if fill.write:
                 await asyncio.wait([fill.write])
-        return pb.FenceResponse()
+        is_ours = request.sender_id == self._end.identity.id
+        return pb.FenceResponse(landed=is_ours and request.fill_id not in self._broken)
 
     async def _send_cached(self, fill: Outgoing) -> None:
         hashes = self._paging.hashes([], fill.opening.token_ids, fill.opening.cache_salt)
@@ -157,6 +167,8 @@ class FillSender(FillServicer):
             await fill.context.abort(grpc.StatusCode.ABORTED, "the fill was fenced off")
 
         def written(write: asyncio.Task[bytes]) -> None:
+            if write.cancelled() or write.exception():
+                self._broken.append(fill.opening.fill_id)
             self._paging.take_back(path)
             self._engine.wake()
 

@@ -10,7 +10,6 @@ from baton.services.router.fleet.link import WorkerLink, converse
 
 class Attempt(Protocol):
     def on_step(self, tokens: list[int], note: pb.Note | None) -> None: ...
-    def fail(self, message: str) -> None: ...
 
 
 class DecodeLink(WorkerLink):
@@ -18,7 +17,12 @@ class DecodeLink(WorkerLink):
         super().__init__(*arguments)
         self._attempts: dict[int, Attempt] = {}
         self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
-        self.stub: Any = DecodeStub(self.channel)
+        self.stub: Any = self.channel.stub(DecodeStub)
+
+    @property
+    def seats(self) -> int:
+        """Fewer than it has, while its pool is what makes requests wait."""
+        return self.status.running if self.status.waiting else self.info.max_running_requests
 
     def submit(self, submit: pb.Submit, attempt: Attempt) -> None:
         self._attempts[submit.attempt] = attempt
@@ -27,10 +31,6 @@ class DecodeLink(WorkerLink):
     def abort(self, attempt_id: int) -> None:
         if self._attempts.pop(attempt_id, None):
             self._commands.put_nowait(pb.Command(abort=attempt_id))
-
-    def fail_all(self, message: str) -> None:
-        for attempt in list(self._attempts.values()):
-            attempt.fail(message)
 
     async def run(self) -> None:
         await converse(self.stub.Run(), self._commands.get, self._take)

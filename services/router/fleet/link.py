@@ -5,17 +5,24 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from baton.cluster.rpc import BROKEN, Channel
 from baton.protos.member_pb2 import Description, Status, WorkerInfo
 from baton.protos.member_pb2_grpc import MemberStub
 
+RETRY_SECONDS = 0.2
+
 
 class Link:
-    def __init__(self, address: str, channel: grpc.aio.Channel, description: Description) -> None:
+    def __init__(self, address: str, channel: Channel, description: Description) -> None:
         self.address, self.channel, self.description = address, channel, description
         self.id, self.role = description.id, description.role
-        self.member: Any = MemberStub(channel)
-        self.state: Literal["ready", "refused", "dead"] = "ready"
+        self.member: Any = channel.stub(MemberStub)
+        self.state: Literal["ready", "refused", "leaving", "dead"] = "ready"
+        # Deaths of others since it last answered. It may have died with them, unnoticed so far.
+        self.doubts = 0
         self.reason = ""
         self.status = Status()
 
@@ -29,13 +36,20 @@ class Link:
     async def run(self) -> None:
         """Carries its requests, and raises when it no longer can."""
 
-    def fail_all(self, message: str) -> None:
-        """Ends the requests that depend on it."""
+    async def answers(self) -> bool:
+        """Waits until it has, or is dead."""
+        while self.state != "dead":
+            try:
+                await self.channel.stub(HealthStub).Check(HealthCheckRequest())
+                return True
+            except BROKEN:
+                await asyncio.sleep(RETRY_SECONDS)
+        return False
 
-    async def follow(self, watch: Any, on_status: Callable[[str, Status], None]) -> None:
+    async def follow(self, watch: Any, on_status: Callable[["Link"], None]) -> None:
         while True:
             self.status = await read(watch)
-            on_status(self.id, self.status)
+            on_status(self)
 
 
 class WorkerLink(Link):

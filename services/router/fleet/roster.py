@@ -2,27 +2,30 @@
 
 import asyncio
 import logging
+import secrets
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import grpc
 
 from baton.cache.hashing import PageFormat, PageHasher, mismatch
 from baton.cluster.mirror import Mirror
-from baton.cluster.rpc import BROKEN, describe_failure, open_channel
+from baton.cluster.rpc import BROKEN, Channel, describe_failure
+from baton.cluster.trust import Trust
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import Description, WatchRequest, WorkerInfo
 from baton.protos.member_pb2_grpc import MemberStub
 from baton.services.router.errors import unavailable
 from baton.services.router.fleet.decode import DecodeLink
-from baton.services.router.fleet.link import Link, WorkerLink, read
-from baton.services.router.fleet.tokenizer import TokenizerLink
+from baton.services.router.fleet.link import RETRY_SECONDS, Link, WorkerLink, read
+from baton.services.router.fleet.post import Post
+from baton.services.router.fleet.tokenizer import TokenizerLink, Vocabulary
 from baton.services.router.placement.board import Board, Worker
 from baton.services.router.placement.choice import Policy
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 0.2
+AWAY = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
 class Roster:
@@ -30,23 +33,27 @@ class Roster:
         policy = Policy(settings.load_balance_method, settings.handoff, settings.handoff_min_tokens)
         self.board = Board(policy, bool(settings.redis_url), clock)
         self._given = [url.split("://")[-1].rstrip("/") for url in settings.worker_urls]
-        url = settings.redis_url
-        self.mirror = Mirror(url, self.board.index, self._connect) if url else None
+        url, self.trust = settings.redis_url, Trust(settings)
+        self.mirror = Mirror(url, self.board.index, self.trust, self._connect) if url else None
         # By address.
         self.links: dict[str, Link] = {}
-        self.tokenizers: list[TokenizerLink] = []
+        patience = settings.failover_timeout
+        self.tokenizer_post = Post[TokenizerLink]("tokenizer", patience, self._review)
+        self.decode_post = Post[DecodeLink]("decode worker", patience, self._review)
         self.prefills: list[WorkerLink] = []
-        self.decodes: list[DecodeLink] = []
         # Both kinds, by id.
         self.workers: dict[str, WorkerLink] = {}
         self.joined = 0
-        self.on_change: Callable[[], None] = lambda: None
+        self.losses: Counter[str] = Counter()
+        self.watchers: list[Callable[[], None]] = []
+        self.vocabulary = Vocabulary.NONE
         # Of the first decode worker. All others must have its page format, even once it is gone:
         # a stray worker with other weights must never come to answer in its place.
         self._standard: WorkerInfo | None = None
         self._hasher: PageHasher | None = None
         self.max_length = 0
-        self._addresses: set[str] = set()
+        # Those that are being called, and why the last try to join failed.
+        self._addresses: dict[str, str] = {}
         self._tasks = asyncio.TaskGroup()
 
     @property
@@ -55,12 +62,13 @@ class Roster:
             raise unavailable("no decode worker has joined yet")
         return self._standard
 
-    def tokenizer(self) -> TokenizerLink:
-        if not self.tokenizers:
-            raise unavailable("no tokenizer is running")
-        # Most outputs never reach a tokenizer, so ties are common, and must not all go one way.
-        self.tokenizers.append(self.tokenizers.pop(0))
-        return min(self.tokenizers, key=lambda link: link.running)
+    @property
+    def tokenizers(self) -> list[TokenizerLink]:
+        return self.tokenizer_post.links
+
+    @property
+    def decodes(self) -> list[DecodeLink]:
+        return self.decode_post.links
 
     def page_hashes(self, tokens: Sequence[int], salt: str) -> list[bytes]:
         return self._hasher.extend([], tokens, salt) if self._hasher else []
@@ -73,7 +81,7 @@ class Roster:
 
     def _connect(self, address: str) -> None:
         if address not in self._addresses:
-            self._addresses.add(address)
+            self._addresses[address] = ""
             self._tasks.create_task(self._keep_connected(address))
 
     def _listed(self, address: str) -> bool:
@@ -81,48 +89,82 @@ class Roster:
         return address in self._given or any(entry.address == address for entry in entries)
 
     async def _keep_connected(self, address: str) -> None:
-        async with open_channel(address) as channel:
-            while self._listed(address):
-                try:
-                    await self._attend(address, channel)
-                except* (*BROKEN, ConnectionError) as errors:
-                    self._lose(address, errors)
-                await asyncio.sleep(RETRY_SECONDS)
-            self._addresses.remove(address)
-            self.links.pop(address, None)
+        channel = Channel(address, self.trust)
+        while self._listed(address):
+            try:
+                await self._attend(address, channel)
+            except* (*BROKEN, ConnectionError) as errors:
+                self._lose(address, errors)
+            await asyncio.sleep(RETRY_SECONDS)
+        del self._addresses[address]
+        self.links.pop(address, None)
+        await channel.close()
 
-    async def _attend(self, address: str, channel: grpc.aio.Channel) -> None:
-        watch: Any = MemberStub(channel).Watch(WatchRequest())
+    async def _attend(self, address: str, channel: Channel) -> None:
+        challenge = secrets.token_hex(16)
+        watch = channel.stub(MemberStub).Watch(WatchRequest(challenge=challenge))
         try:
-            link = self._make_link(address, channel, (await read(watch)).description)
+            first = await read(watch)
+            if not self.trust.accepts(first.proof, "answer", challenge):
+                raise ConnectionRefusedError("it lacks this --cluster-token")
+            link = self._make_link(address, channel, first.description)
+            link.state = "leaving" if first.leaving else "ready"
             await link.open()
             self.links[address] = link
             self.joined += 1
-            log.debug("%s joined from %s", link.id, address)
+            level = logging.INFO if self.losses else logging.DEBUG
+            log.log(level, "%s joined from %s", link.id, address)
             self._review()
             async with asyncio.TaskGroup() as streams:
                 streams.create_task(link.run())
-                await link.follow(watch, self.board.report)
+                await link.follow(watch, self._take_status)
         finally:
             watch.cancel()
 
-    def _make_link(self, address: str, channel: grpc.aio.Channel, description: Description) -> Link:
+    def _make_link(self, address: str, channel: Channel, description: Description) -> Link:
         kinds: dict[str, type[Link]] = {"tokenizer": TokenizerLink, "decode": DecodeLink}
         return kinds.get(description.role, WorkerLink)(address, channel, description)
 
+    def _take_status(self, link: Link) -> None:
+        self.board.report(link.id, link.status)
+        if link.status.leaving and link.state == "ready":
+            log.info("%s is leaving", link.id)
+            link.state = "leaving"
+            self._review()
+
     def _lose(self, address: str, error: BaseException) -> None:
-        link = self.links.get(address)
-        if link is None or link.state == "dead":
-            return
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
+        link = self.links.get(address)
+        if link is None or link.state == "dead":
+            self._note_refusal(address, error)
+            return
+        level = logging.INFO if link.state == "leaving" else logging.WARNING
         link.state, link.reason = "dead", describe_failure(error)
-        log.warning("lost %s: %s", link.id, link.reason)
+        log.log(level, "lost %s: %s", link.id, link.reason)
+        self.losses[link.role] += 1
+        for other in self.links.values():
+            if other.role == link.role and other.state != "dead":
+                other.doubts += 1
+                self._tasks.create_task(self._dispel_doubt(other))
         self._review()
-        link.fail_all(f"{link.id} was lost")
+
+    async def _dispel_doubt(self, link: Link) -> None:
+        if await link.answers():
+            link.doubts -= 1
+            self._announce()
+
+    def _note_refusal(self, address: str, error: BaseException) -> None:
+        """A service that is starting or dead cannot be reached, which is no news."""
+        is_away = isinstance(error, grpc.aio.AioRpcError) and error.code() in AWAY
+        is_expected = address in self.links or address in self._given
+        reason = describe_failure(error)
+        if not (is_away and is_expected) and reason != self._addresses[address]:
+            log.warning("cannot use the service at %s: %s", address, reason)
+            self._addresses[address] = reason
 
     def _review(self) -> None:
-        living = [link for link in self.links.values() if link.state != "dead"]
+        living = [link for link in self.links.values() if link.state in ("ready", "refused")]
         workers = [link for link in living if isinstance(link, WorkerLink)]
         first = next((link for link in workers if isinstance(link, DecodeLink)), None)
         if first and self._standard is None:
@@ -136,11 +178,18 @@ class Roster:
                 link.state, link.reason = "refused" if reason else "ready", reason
 
         ready = [link for link in workers if link.state == "ready"]
-        self.tokenizers = [link for link in living if isinstance(link, TokenizerLink)]
-        self.decodes = [link for link in ready if isinstance(link, DecodeLink)]
+        self.tokenizer_post.fill([link for link in living if isinstance(link, TokenizerLink)])
+        self.decode_post.fill([link for link in ready if isinstance(link, DecodeLink)])
         self.prefills = [link for link in ready if link.role == "prefill"]
         self.workers = {link.id: link for link in ready}
         self.board.seat([Worker(link.id, link.role, link.info) for link in ready])
         lengths = (min(d.info.model.context_length, d.info.pool_tokens) for d in self.decodes)
         self.max_length = min(lengths, default=self.max_length)
-        self.on_change()
+        self.vocabulary = next((link.vocabulary for link in self.tokenizers), self.vocabulary)
+        self._announce()
+
+    def _announce(self) -> None:
+        self.tokenizer_post.stir()
+        self.decode_post.stir()
+        for watcher in self.watchers:
+            watcher()

@@ -4,8 +4,8 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Awaitable, Iterator, Sequence
-from itertools import islice
-from typing import Any, Protocol, TypeVar
+from itertools import count, islice
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import grpc
 
@@ -21,20 +21,37 @@ T = TypeVar("T")
 # A gRPC server cancels calls when too many wait. One client's batch gets a share of these.
 OPEN_CALLS = 64
 OPEN_CALLS_OF_A_BATCH = 8
+LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
+CHOICES = count(1)
 
 
 class Reader(Protocol):
     def on_text(self, text: str, stop: pb.StopMatch | None) -> None: ...
-    def fail(self, message: str) -> None: ...
+
+
+class Vocabulary:
+    """It outlives the tokenizer that gave it."""
+
+    NONE: ClassVar["Vocabulary"]
+
+    def __init__(self, message: pb.Vocabulary) -> None:
+        self.pieces, self.special_ids = message.pieces, set(message.special_ids)
+        self.end_ids, self.path = message.eos_token_ids, message.tokenizer_path
+        self.has_chat_template = message.has_chat_template
+
+    def piece(self, token: int) -> bytes:
+        return self.pieces[token] if token < len(self.pieces) else b""
+
+
+Vocabulary.NONE = Vocabulary(pb.Vocabulary())
 
 
 class TokenizerLink(Link):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._stub: Any = TokenizerStub(self.channel)
-        self.vocabulary = pb.Vocabulary()
-        self.pieces: Sequence[bytes] = ()
-        self.special_ids: set[int] = set()
+        self._stub: Any = self.channel.stub(TokenizerStub)
+        self.vocabulary = Vocabulary.NONE
+        self.last_chosen = 0
         self._readers: dict[int, Reader] = {}
         self._calls = asyncio.Semaphore(OPEN_CALLS)
         self._filled = asyncio.Event()
@@ -51,11 +68,7 @@ class TokenizerLink(Link):
         return len(self._readers)
 
     async def open(self) -> None:
-        self.vocabulary = await self._stub.GetVocabulary(pb.VocabularyRequest())
-        self.pieces, self.special_ids = self.vocabulary.pieces, set(self.vocabulary.special_ids)
-
-    def piece(self, token: int) -> bytes:
-        return self.pieces[token] if token < len(self.pieces) else b""
+        self.vocabulary = Vocabulary(await self._stub.GetVocabulary(pb.VocabularyRequest()))
 
     async def encode(self, prompt: str | Chat, most: int, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
@@ -88,10 +101,6 @@ class TokenizerLink(Link):
             self._closes.append(key)
             self._filled.set()
 
-    def fail_all(self, message: str) -> None:
-        for reader in list(self._readers.values()):
-            reader.fail(message)
-
     async def run(self) -> None:
         await converse(self._stub.Decode(), self._next_batch, self._take)
 
@@ -122,10 +131,19 @@ class TokenizerLink(Link):
             async with self._calls:
                 return await method(request)
         except grpc.aio.AioRpcError as error:
+            if error.code() in LOST:
+                raise ConnectionError(describe_failure(error)) from None
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise unavailable(f"the tokenizer failed: {describe_failure(error)}") from None
             field, _, problem = describe_failure(error).partition(": ")
             raise RequestError(field, problem) from None
+
+
+def least_busy(links: list[TokenizerLink]) -> TokenizerLink:
+    # Most outputs never reach a tokenizer, so ties are common, and must not all go one way.
+    link = min(links, key=lambda link: (link.running, link.last_chosen))
+    link.last_chosen = next(CHOICES)
+    return link
 
 
 async def in_turns(calls: Iterator[Awaitable[T]]) -> list[T]:

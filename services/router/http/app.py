@@ -8,11 +8,10 @@ from itertools import product
 from aiohttp import web
 from aiohttp.typedefs import Handler as Next
 
-from baton.services.router.access import Level, allows
-from baton.services.router.admission import MOST_BYTES
+from baton.services.router.access import Level, check_key
 from baton.services.router.errors import RequestError
 from baton.services.router.http import cache, chat, completions, control, generate, tokens
-from baton.services.router.http.exchange import native_error, openai_error, reply
+from baton.services.router.http.exchange import SETTINGS, native_error, openai_error, reply
 from baton.services.router.router import Router
 
 log = logging.getLogger(__name__)
@@ -50,6 +49,7 @@ ROUTES = (
     Route("GET POST", "/flush_cache", control.flush_cache, Level.ADMIN),
     Route("POST", "/hicache/storage-backend/clear", cache.clear_storage, Level.ADMIN),
     Route("POST", "/abort_request", control.abort_request, Level.ADMIN),
+    Route("GET POST", "/configure_logging", control.configure_logging, Level.ADMIN_ONLY),
 )
 
 
@@ -68,8 +68,7 @@ def make_app(router: Router) -> web.Application:
             route.level if route else Level.OPEN if request.method == "OPTIONS" else Level.NORMAL
         )
         try:
-            if not allows(router.settings, level, request.headers.get("Authorization", "")):
-                raise RequestError(None, "Unauthorized", 401)
+            check_key(router.settings, level, request.headers.get("Authorization", ""))
             return await handler(request)
         except RequestError as refusal:
             error = refusal
@@ -81,7 +80,8 @@ def make_app(router: Router) -> web.Application:
         is_openai = request.path.startswith(("/v1/", f"{root}/v1/"))
         return reply(openai_error(error) if is_openai else native_error(error), error.status)
 
-    app = web.Application(middlewares=[guard], client_max_size=MOST_BYTES)
+    app = web.Application(middlewares=[guard], client_max_size=router.settings.max_body_bytes)
+    app[SETTINGS] = router.settings
     # A proxy may or may not strip its prefix.
     for prefix, route in product({"", root}, ROUTES):
         for path, method in product(route.paths.split(), route.methods.split()):

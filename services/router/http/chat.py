@@ -89,7 +89,7 @@ class Responder(openai.Responder):
 
     def content(self, generation: Generation, chunk: Chunk, first: bool) -> Json:
         def entry(scored: Scored) -> Json:
-            piece = generation.piece(scored[0])
+            piece = generation.vocabulary.piece(scored[0])
             token = piece.decode(errors="backslashreplace")
             return {"token": token, "logprob": scored[1], "bytes": list(piece)}
 

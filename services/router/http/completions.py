@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 
-from baton.services.router.dispatcher import Call
+from baton.services.router.call import Call
 from baton.services.router.errors import RequestError, convert
 from baton.services.router.generation import Generation
 from baton.services.router.http import openai
@@ -31,8 +31,8 @@ async def complete(router: Router, request: web.Request) -> web.StreamResponse:
     if body.best_of > body.n:
         raise RequestError("best_of", "this version of Baton does not support more than n")
     if body.echo:
-        router.dispatcher.tokenizer("echo")
-    prompts, _ = split_batch("prompt", body.prompt)
+        router.dispatcher.tokenizing.require("echo")
+    prompts, _ = split_batch(router.settings, "prompt", body.prompt)
     count, rid = len(prompts), body.rid or f"cmpl-{uuid.uuid4().hex}"
     logprobs = (
         None if body.logprobs is None else Logprobs(body.logprobs, (), 0 if body.echo else None)
@@ -85,7 +85,7 @@ class Responder(openai.Responder):
             scores[:0] = None, *generation.prompt_scores
 
         def name(token: int) -> str:
-            return piece_name(generation.piece(token)) or f"token_id:{token}"
+            return piece_name(generation.vocabulary.piece(token)) or f"token_id:{token}"
 
         content["logprobs"] = {
             "tokens": list(map(name, tokens)),
@@ -111,12 +111,12 @@ class Offsets:
         self._generation, self._at, self._decoder = generation, start, Utf8("replace")
 
     def of(self, tokens: Sequence[int]) -> Iterator[int]:
+        vocabulary = self._generation.vocabulary
+        skips_special = self._generation.sampling.skip_special_tokens
         for token in tokens:
             yield self._at
-            if not (
-                self._generation.sampling.skip_special_tokens and self._generation.is_special(token)
-            ):
-                self._at += len(self._decoder.decode(self._generation.piece(token)))
+            if not (skips_special and token in vocabulary.special_ids):
+                self._at += len(self._decoder.decode(vocabulary.piece(token)))
 
 
 def prompt_offsets(generation: Generation, prompt: str) -> Iterator[int]:
@@ -124,8 +124,8 @@ def prompt_offsets(generation: Generation, prompt: str) -> Iterator[int]:
     at, decoder = 0, Utf8("replace")
     for token in generation.prompt_ids:
         yield at
-        text = decoder.decode(generation.piece(token))
+        text = decoder.decode(generation.vocabulary.piece(token))
         if prompt.startswith(text, at):
             at += len(text)
-        elif not generation.is_special(token):
+        elif token not in generation.vocabulary.special_ids:
             at = min(at + len(text.removeprefix(" ")), len(prompt))

@@ -1,9 +1,10 @@
 """The routes that report on the server or act on it."""
 
 import os
+from typing import Annotated, Literal
 
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Meta, Struct, to_builtins
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from baton.services.router import info
@@ -15,6 +16,12 @@ from baton.services.router.router import Router
 class Abort(Struct):
     rid: str = ""
     abort_all: bool = False
+
+
+class Logging(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    log_requests: bool | None = None
+    log_requests_level: Annotated[int, Meta(ge=0, le=3)] | None = None
+    log_requests_format: Literal["text", "json"] | None = None
 
 
 def card(router: Router) -> Json:
@@ -96,4 +103,10 @@ async def abort_request(router: Router, request: web.Request) -> web.Response:
     body = convert(await read_body(request, json_only=False), Abort)
     if body.rid or body.abort_all:
         router.dispatcher.abort("" if body.abort_all else body.rid)
+    return web.Response()
+
+
+async def configure_logging(router: Router, request: web.Request) -> web.Response:
+    body = convert(await read_body(request, json_only=False), Logging)
+    router.configure_logging(**to_builtins(body))
     return web.Response()

@@ -1,14 +1,14 @@
 """Reading JSON bodies, and writing JSON and errors in each dialect's shape."""
 
-import json
-import re
+import asyncio
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from baton.services.router.admission import MOST_ANSWERS
+from baton.config.settings import Settings
+from baton.services.router.documents import read_object
 from baton.services.router.errors import RequestError
 
 Json = dict[str, Any]
@@ -30,7 +30,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "bootstrap_port": (),
     "bootstrap_room": (),
 }
-SURROGATE = re.compile("[\ud800-\udfff]")
+SETTINGS = web.AppKey("settings", Settings)
 
 
 async def read_body(request: web.Request, json_only: bool = True) -> Json:
@@ -39,16 +39,21 @@ async def read_body(request: web.Request, json_only: bool = True) -> Json:
         raise RequestError("Content-Type", "must be application/json")
     if request.headers.get("X-Data-Parallel-Rank", "0") != "0":
         raise RequestError("X-Data-Parallel-Rank", "this version of Baton does not support it")
+    settings = request.app[SETTINGS]
+    too_large = RequestError(None, f"the body passes --max-body-mb ({settings.max_body_mb})", 413)
+    if (request.content_length or 0) > settings.max_body_bytes:
+        raise too_large
     try:
-        # Python's parser takes NaN, so that the check of that field can name it.
-        body = json.loads(await request.read())
-        if not isinstance(body, dict):
-            raise RequestError(None, "the body must be a JSON object", malformed=True)
-        broken = [key for key, value in body.items() if has_half_character([key, value])]
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
-        raise RequestError(None, f"the body is not valid JSON: {error}", malformed=True) from None
-    if broken:
-        raise RequestError(ascii(broken[0]).strip("'"), "holds half of a surrogate pair")
+        async with asyncio.timeout(settings.client_timeout):
+            document = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except TimeoutError:
+        problem = f"the body took longer than --client-timeout ({settings.client_timeout:g} s)"
+        raise RequestError(None, problem, 408) from None
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise RequestError(None, f"the body cannot be read: {error}", malformed=True) from None
+    body = read_object(document, settings.max_json_depth)
     return {key: value for key, value in body.items() if value is not None}
 
 
@@ -56,18 +61,14 @@ def routing_key(request: web.Request, in_body: str) -> str:
     return in_body or request.headers.get("x-sgl-routing-key", "")
 
 
-def has_half_character(value: Any) -> bool:
-    return bool(SURROGATE.search(json.dumps(value, ensure_ascii=False)))
-
-
-def split_batch(field: str, value: str | list[Any]) -> tuple[list[Any], bool]:
+def split_batch(settings: Settings, field: str, value: str | list[Any]) -> tuple[list[Any], bool]:
     """The prompts in a text, a list of ids, or a list of either; and whether it was a batch."""
     kinds = set(map(type, value)) if isinstance(value, list) else set()
     if len(kinds) > 1:
         raise RequestError(field, "all items must be of one type", malformed=True)
     is_batch = bool(kinds - {int})
-    if is_batch and len(value) > MOST_ANSWERS:
-        raise RequestError(field, f"a batch may have {MOST_ANSWERS} items")
+    if is_batch and len(value) > settings.max_batch_answers:
+        raise RequestError(field, f"--max-batch-answers allows {settings.max_batch_answers} items")
     return list(value) if is_batch else [value], is_batch
 
 
@@ -87,8 +88,8 @@ def per_item(field: str, value: T | list[T], count: int) -> list[T]:
 
 
 def reply(content: Any, status: int = 200) -> web.Response:
-    body = msgspec.json.encode(content)
-    return web.Response(body=body, status=status, content_type="application/json")
+    body, headers = msgspec.json.encode(content), {"Retry-After": "1"} if status == 503 else None
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
 def flat_error(error: RequestError) -> Json:
@@ -112,9 +113,12 @@ def openai_error(error: RequestError, code: str | None = None) -> Json:
 
 
 def native_error(error: RequestError) -> Json:
-    plain = error.malformed or error.status == HTTPStatus.UNAUTHORIZED
+    if error.status == HTTPStatus.SERVICE_UNAVAILABLE:
+        return flat_error(error) | {"error": {"message": str(error)}}
+    plain = error.malformed or error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
     return {"error": str(error) if plain else {"message": str(error)}}
 
 
 def native_stream_error(error: RequestError) -> Json:
-    return {"message": str(error), "type": "server_error", "code": error.status, "retryable": True}
+    event = {"message": str(error), "type": "server_error", "code": error.status}
+    return event | {"retryable": error.status == HTTPStatus.SERVICE_UNAVAILABLE}

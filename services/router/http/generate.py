@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from baton.config.settings import Settings
 from baton.engine.request import ORIGINS, Reuse
-from baton.services.router.dispatcher import Call
+from baton.services.router.call import Call
 from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
@@ -74,7 +75,9 @@ async def generate(router: Router, request: web.Request) -> web.StreamResponse:
         if isinstance(values[name], list):
             values[name] = [ABSENT[name] if item is None else item for item in values[name]]
     body = convert(values, Body)
-    requests, is_batch = read_requests(body, exchange.routing_key(request, body.routing_key))
+    requests, is_batch = read_requests(
+        router.settings, body, exchange.routing_key(request, body.routing_key)
+    )
     async with router.call(requests) as call:
         writer = Writer(router, body.return_text_in_logprobs, body.return_prompt_token_ids)
         many = is_batch or len(call.generations) > 1
@@ -86,11 +89,11 @@ async def generate(router: Router, request: web.Request) -> web.StreamResponse:
         return exchange.reply(results if many else results[0])
 
 
-def read_requests(body: Body, routing_key: str) -> tuple[list[Request], bool]:
+def read_requests(settings: Settings, body: Body, routing_key: str) -> tuple[list[Request], bool]:
     if body.text is not None and body.input_ids is None:
-        field, prompts, is_batch = "text", *split_batch("text", body.text)
+        field, prompts, is_batch = "text", *split_batch(settings, "text", body.text)
     elif body.input_ids is not None and body.text is None:
-        field, prompts, is_batch = "input_ids", *split_batch("input_ids", body.input_ids)
+        field, prompts, is_batch = "input_ids", *split_batch(settings, "input_ids", body.input_ids)
     else:
         raise RequestError("text", "give either text or input_ids")
     if prompts == [[]]:
@@ -99,7 +102,7 @@ def read_requests(body: Body, routing_key: str) -> tuple[list[Request], bool]:
     def each(name: str) -> list[Any]:
         return per_item(name, getattr(body, name), len(prompts))
 
-    asked, asked_for_each = split_batch("token_ids_logprob", body.token_ids_logprob)
+    asked, asked_for_each = split_batch(settings, "token_ids_logprob", body.token_ids_logprob)
     asked = per_item(
         "token_ids_logprob", asked if asked_for_each else asked * len(prompts), len(prompts)
     )
@@ -167,7 +170,11 @@ class Writer:
         """`unscored` is the first token of the scored part of a prompt."""
 
         def entry(token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
-            text = generation.piece(token).decode(errors="replace") if self._with_text else None
+            text = (
+                generation.vocabulary.piece(token).decode(errors="replace")
+                if self._with_text
+                else None
+            )
             return logprob, token, text
 
         def lists(rows: list[list[Scored]]) -> list[Any]:

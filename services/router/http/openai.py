@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from baton.services.router.dispatcher import Call
+from baton.services.router.call import Call
 from baton.services.router.errors import RequestError, take_unsupported
 from baton.services.router.generation import Generation
 from baton.services.router.http import exchange
@@ -30,7 +30,7 @@ class StreamOptions(Struct, frozen=True):
 
 class Body(Struct, kw_only=True):
     model: Label = "default"
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     rid: Label | list[Label] = ""

@@ -8,7 +8,7 @@ from typing import Protocol
 from aiohttp import HttpVersion11, web
 from msgspec.json import encode
 
-from baton.services.router.dispatcher import Call
+from baton.services.router.call import Call
 from baton.services.router.errors import RequestError
 from baton.services.router.http.exchange import Json
 from baton.services.router.request import Chunk

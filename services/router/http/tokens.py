@@ -1,11 +1,10 @@
 """/tokenize and /detokenize."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from baton.services.router.admission import MOST_ANSWERS
 from baton.services.router.errors import RequestError, convert
 from baton.services.router.fleet.tokenizer import in_turns
 from baton.services.router.http.exchange import read_body, reply, split_batch
@@ -14,7 +13,7 @@ from baton.services.router.router import Router
 
 
 class Tokenize(Struct):
-    prompt: str | Annotated[list[str], Meta(max_length=MOST_ANSWERS)] | None = None
+    prompt: str | list[str] | None = None
     add_special_tokens: bool = True
     messages: Any = None
     tools: list[dict[str, Any]] = []
@@ -36,7 +35,9 @@ async def tokenize(router: Router, request: web.Request) -> web.Response:
         variables = body.chat_template_kwargs | ({"tools": body.tools} if body.tools else {})
         prompts = [read_chat(body.messages, variables, body.continue_final_message)]
     else:
-        prompts = [*body.prompt] if isinstance(body.prompt, list) else [body.prompt]
+        prompts = (
+            split_batch(router.settings, "prompt", body.prompt)[0] if body.prompt != [] else []
+        )
     tokens = await in_turns(router.tokenize(p, body.add_special_tokens) for p in prompts)
     counts = list(map(len, tokens))
     result = (tokens, counts) if isinstance(body.prompt, list) else (tokens[0], counts[0])
@@ -47,7 +48,7 @@ async def tokenize(router: Router, request: web.Request) -> web.Response:
 
 async def detokenize(router: Router, request: web.Request) -> web.Response:
     body = convert(await read_body(request), Detokenize)
-    lists, is_batch = split_batch("tokens", body.tokens)
+    lists, is_batch = split_batch(router.settings, "tokens", body.tokens)
     skip = body.skip_special_tokens
     texts = await in_turns(router.detokenize("tokens", ids, skip) for ids in lists)
     return reply({"text": texts if is_batch else texts[0]})

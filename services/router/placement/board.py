@@ -1,7 +1,7 @@
 """What placement knows of the workers: their pages, their reports, and what was booked on them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Literal, NamedTuple
@@ -35,8 +35,8 @@ class Want(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     routing_key: str = ""
-    # Decode workers, though not all of them.
-    avoid: tuple[str, ...] = ()
+    # The decode workers to choose among, if not all.
+    among: Collection[str] = ()
 
 
 class Source(NamedTuple):
@@ -142,9 +142,9 @@ class Board:
             want.prompt_tokens, len(want.hashes) * self._page_size, want.new_tokens, held, key
         )
         fleet = replace(self._fleet, paces=self._paces())
-        if want.avoid:
-            others = [self._rows[row].worker.id not in want.avoid for row in fleet.decodes]
-            fleet = replace(fleet, decodes=fleet.decodes[others])
+        if want.among:
+            allowed = [self._rows[row].worker.id in want.among for row in fleet.decodes]
+            fleet = replace(fleet, decodes=fleet.decodes[allowed])
         choice = place(fleet, ask, self._policy)
 
         self._placements += 1

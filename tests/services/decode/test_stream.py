@@ -10,6 +10,7 @@ from baton.protos.decode_pb2 import Command, Submit
 from baton.protos.decode_pb2_grpc import DecodeStub
 from baton.protos.generation_pb2 import Finish, SamplingParams
 from baton.services.decode.wire import STEP_BYTES, write_steps
+from tests.rig.servers import CREDENTIALS
 
 
 def test_a_bad_submit_ends_alone_and_closing_the_stream_aborts_the_rest(scripted):
@@ -19,7 +20,7 @@ def test_a_bad_submit_ends_alone_and_closing_the_stream_aborts_the_rest(scripted
         commands.put(Command(submit=Submit(attempt=attempt, prompt_ids=ids, sampling=sampling)))
     with scripted.counting() as grown:
         with grpc.insecure_channel(scripted.workers("decode")[0]["address"]) as channel:
-            steps = DecodeStub(channel).Run(iter(commands.get, None))
+            steps = DecodeStub(channel).Run(iter(commands.get, None), metadata=CREDENTIALS)
             *refusals, first = (next(steps) for _ in range(4))
         commands.put(None)
         scripted.assert_idle()

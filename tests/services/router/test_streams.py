@@ -13,7 +13,7 @@ import pytest
 from aiohttp import ClientError, test_utils, web
 from prometheus_client import Histogram
 
-from baton.services.router.dispatcher import Call
+from baton.services.router.call import Call
 from baton.services.router.http.openai import Body, Events
 from baton.services.router.http.stream import stream
 from baton.services.router.metrics import BETWEEN, Gaps

@@ -1,0 +1,73 @@
+"""What keeps the queue short: a cap on it, and deadlines."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple
+
+from baton.config.settings import Settings
+from baton.services.router.call import Call
+from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.fleet.decode import DecodeLink
+from baton.services.router.metrics import RouterMetrics
+
+
+class Deadline(NamedTuple):
+    seconds: float
+    name: str
+    status: int
+    # Or only the answers that have not begun.
+    ends_all: bool
+
+    @property
+    def message(self) -> str:
+        return f"the request passed --{self.name.replace('_', '-')} ({self.seconds:g} s)"
+
+
+class Overload:
+    def __init__(self, settings: Settings, metrics: RouterMetrics) -> None:
+        self._settings, self._shed = settings, metrics.shed
+        kinds = ("first_token_timeout", 503, False), ("request_timeout", 504, True)
+        self._deadlines = sorted(
+            Deadline(seconds, *kind) for kind in kinds if (seconds := getattr(settings, kind[0]))
+        )
+
+    def check_room(self, unfinished: int, new: int, decodes: Sequence[DecodeLink]) -> None:
+        """Answers are counted here, since a worker's report of its queue comes too late."""
+        most = self._settings.max_queued_requests
+        if unfinished + new <= most or unfinished + new <= most + sum(d.seats for d in decodes):
+            return
+        room = most + sum(link.info.max_running_requests for link in decodes)
+        if decodes and new > room:
+            problem = f"the seats and --max-queued-requests hold {room} answers, not {new}"
+            raise RequestError(None, problem)
+        self._shed.labels("queue_full").inc(new)
+        raise unavailable(f"the request queue is full (--max-queued-requests {most})")
+
+    @contextlib.contextmanager
+    def deadlines(self, call: Call) -> Iterator[Callable[[], AbstractAsyncContextManager[None]]]:
+        """Ends the call's answers when they are late. Yields a guard for the wait for prompts."""
+        loop = asyncio.get_running_loop()
+        began, deadlines = loop.time(), [] if call.is_probe else self._deadlines
+
+        def expire(deadline: Deadline) -> None:
+            for generation in call.generations:
+                if not generation.answer.finish and (generation.is_waiting or deadline.ends_all):
+                    self._shed.labels(deadline.name).inc()
+                    generation.fail(deadline.message, deadline.status)
+
+        @contextlib.asynccontextmanager
+        async def in_time() -> AsyncIterator[None]:
+            try:
+                async with asyncio.timeout_at(began + deadlines[0].seconds if deadlines else None):
+                    yield
+            except TimeoutError:
+                raise RequestError(None, deadlines[0].message, deadlines[0].status) from None
+
+        timers = [loop.call_at(began + each.seconds, expire, each) for each in deadlines]
+        try:
+            yield in_time
+        finally:
+            for timer in timers:
+                timer.cancel()

@@ -1,0 +1,58 @@
+"""Whole texts to token ids and back, by whichever tokenizer runs."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from baton.config.settings import Settings
+from baton.services.router.errors import RequestError
+from baton.services.router.fleet.post import SUSPECT_DEATHS, Post
+from baton.services.router.fleet.tokenizer import TokenizerLink, least_busy
+from baton.services.router.metrics import RouterMetrics
+from baton.services.router.request import Prompt
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Tokenizing:
+    def __init__(
+        self, settings: Settings, post: Post[TokenizerLink], metrics: RouterMetrics
+    ) -> None:
+        self._settings, self._post, self._metrics = settings, post, metrics
+        self._trial = asyncio.Lock()
+
+    def require(self, field: str) -> None:
+        if self._settings.skip_tokenizer_init:
+            raise RequestError(field, "a server with --skip-tokenizer-init takes only token ids")
+
+    async def encode(self, prompt: Prompt, most: int, add_special_tokens: bool = True) -> list[int]:
+        """A text with far more than `most` tokens is encoded only until that is certain."""
+        if isinstance(prompt, list):
+            return prompt
+        self.require("text" if isinstance(prompt, str) else "messages")
+        return await self._ask(lambda link: link.encode(prompt, most, add_special_tokens))
+
+    async def decode(self, field: str, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        self.require(field)
+        return await self._ask(lambda link: link.detokenize(ids, skip_special_tokens))
+
+    async def _ask(self, call: Callable[[TokenizerLink], Awaitable[T]]) -> T:
+        for _ in range(SUSPECT_DEATHS):
+            link = least_busy(await self._post.wait())
+            with contextlib.suppress(ConnectionError):
+                return await call(link)
+            self._metrics.failovers.labels("tokenizer", "dead").inc()
+            await link.answers()  # Or it could be chosen again before its loss is known.
+        async with self._trial:
+            link = least_busy(await self._post.wait(lambda link: not link.doubts))
+            self._metrics.trials.labels("tokenizer").inc()
+            with contextlib.suppress(ConnectionError):
+                return await call(link)
+            await link.answers()
+        log.error("a request fails: %s is the third tokenizer that died with it", link.id)
+        self._metrics.failovers_failed.labels("tokenizer", "suspect").inc()
+        raise RequestError(None, "each tokenizer that took this request died", 500)
