@@ -59,7 +59,7 @@ class Gaps(Collector):
 class RouterMetrics:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        registry = self._registry = CollectorRegistry()
+        registry = self.registry = CollectorRegistry()
 
         def histogram(name: str, meaning: str, buckets: Iterable[float], *by: str) -> Histogram:
             return Histogram(f"sglang:{name}", meaning, by, buckets=[*buckets], registry=registry)
@@ -119,7 +119,7 @@ class RouterMetrics:
 
     async def exposition(self, model_name: str) -> bytes:
         merged = Merged()
-        own = list(self._registry.collect())
+        own = list(self.registry.collect())
         lost = CounterMetricFamily("baton:services_lost", "Seen by this router.", labels=["role"])
         for role, count in self._roster.losses.items():
             lost.add_metric([role], count)
