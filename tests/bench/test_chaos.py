@@ -16,7 +16,9 @@ def run_chaos(tiny, folder, *flags):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(results.read_text())
-    assert [report[key] for key in ("lost", "altered", "leaked_slots", "leaked_requests")] == [0] * 4
+    assert [report[key] for key in ("lost", "altered", "leaked_slots", "leaked_requests")] == [
+        0
+    ] * 4
     assert min(report[key] for key in ("tokens_compared", "failovers", "pages_received")) > 0
     return report
 

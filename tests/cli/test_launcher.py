@@ -185,16 +185,23 @@ def test_sigterm_drains_up_to_its_deadline(scripted_model):
 
 
 @pytest.mark.slow
-def test_it_outlives_prefill_and_stops_without_decode(tiny):
+def test_prefill_is_missed_until_it_is_back_and_a_stop_amid_a_restart_leaves_no_child(tiny):
     with Server.launch(tiny) as server:
-        children = psutil.Process(server.process.pid).children(recursive=True)
         os.kill(server.workers("prefill")[0]["pid"], signal.SIGKILL)
         wait_for(lambda: server.workers("prefill")[0]["state"] == "dead")
         assert server.generate([1] * 40)["output_ids"]
         assert server.metric("baton:handoffs_skipped_total", reason="absent") == 1
-        os.kill(server.workers("decode")[0]["pid"], signal.SIGKILL)
-        assert server.process.wait(15) == 1
-        assert "baton: decode was killed" in server.log
+        wait_for(lambda: server.workers("prefill")[0]["state"] == "ready")
+        assert server.generate([2] * 40)["output_ids"]
+        assert server.metric("baton:kv_received_pages_total") == 2
+
+        launcher, pid = psutil.Process(server.process.pid), server.workers("decode")[0]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: len({child.pid for child in launcher.children()} - {pid}) == 5)
+        children = launcher.children()
+        server.process.terminate()
+        assert server.process.wait(15) == 0
+        assert "decode was killed" in server.log
         assert_gone(children)
 
 

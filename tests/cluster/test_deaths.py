@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -76,7 +77,7 @@ def stream(server, sampling, midway=lambda: None):
             if len(seen) == 1:
                 midway()
             times.append(time.monotonic())
-    return seen, max(later - earlier for earlier, later in zip(times, times[1:], strict=False))
+    return seen, max(later - earlier for earlier, later in pairwise(times))
 
 
 def signal_the_busy(server, role, number):

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import shutil
-import subprocess
 from itertools import takewhile
 
 import pytest
@@ -16,6 +15,7 @@ from baton.cluster.registration import Registration
 from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
 from baton.config.settings import TIERS, Settings
+from tests.rig.certificates import make_certificate
 from tests.rig.engines import eventually
 from tests.rig.servers import TOKEN, free_port, redis_server
 
@@ -113,10 +113,7 @@ def test_a_missed_update_makes_the_mirror_read_the_sets_again(redis):
 
 
 def test_a_password_and_tls_come_from_the_url(tmp_path):
-    key, certificate, port = tmp_path / "key", tmp_path / "certificate", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=redis -addext"
-    files = "-keyout", key, "-out", certificate
-    subprocess.run([*request.split(), "subjectAltName=IP:127.0.0.1", *files], check=True)
+    (certificate, key), port = make_certificate(tmp_path, "IP:127.0.0.1"), free_port()
     tls = "--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key
 
     async def main():

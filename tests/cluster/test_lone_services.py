@@ -10,6 +10,7 @@ import pytest
 from tests.rig.models import token_ids
 from tests.rig.servers import BATON, Process, Server, generate_body, redis_server, total, wait_for
 
+ROUTER_FLAGS = "--wait-for-services", 6, "--failover-timeout", 2
 SHORT = {"max_new_tokens": 4, "ignore_eos": True}
 
 
@@ -26,14 +27,14 @@ def cluster(tiny):
             "BATON_MODEL_PATH": tiny,
             "BATON_CONTEXT_LENGTH": "32768",
         }
-        router = stack.enter_context(Server(["router", "--wait-for-services", 6], shared))
+        router = stack.enter_context(Server(["router", *ROUTER_FLAGS], shared))
         router.wait_for_log("waiting for the other services")
         assert [router.get(path).status_code for path in ("/health", "/ready", "/v1/models")] == [
             503
         ] * 3
         roles = ["tokenizer", "prefill", "prefill", "decode", "decode"]
         for arguments in [*([role] for role in roles), ["prefill", "--page-size", 32]]:
-            command = [*BATON, *arguments, "--port", 0, "--fill-timeout", 3]
+            command = [*BATON, *arguments, "--port", 0]
             stack.enter_context(Process(command, shared))
         router.wait_for_log("\ncurl ")
         yield router, redis
@@ -88,18 +89,19 @@ def test_requests_pass_while_redis_is_down(cluster):
     assert [state for _, state in states(router)].count("ready") == 6
 
 
-@pytest.mark.parametrize(
-    ("number", "reason"), [(signal.SIGSTOP, "timeout"), (signal.SIGKILL, "broken")]
-)
-def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number, reason):
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number):
     router, _ = cluster
+    wait_for(lambda: states(router).count(("prefill", "ready")) == 2)
     body = generate_body(token_ids(12000, seed=60), SHORT)
-    expected = router.post("/generate", body | {"cache_salt": f"whole {reason}"}).json()[
+    expected = router.post("/generate", body | {"cache_salt": f"whole {number}"}).json()[
         "output_ids"
     ]
     pids = [row["pid"] for row in router.workers("prefill")]
     with router.counting() as grown:
-        reply = router.post("/generate", body | {"stream": True, "cache_salt": reason}, stream=True)
+        reply = router.post(
+            "/generate", body | {"stream": True, "cache_salt": str(number)}, stream=True
+        )
         wait_for(lambda: grown("baton:kv_received_pages_total"))
         for pid in pids:
             os.kill(pid, number)
@@ -108,21 +110,24 @@ def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number, 
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGCONT)
-        assert grown("baton:fill_fallbacks_total", reason=reason) == 1
+        assert grown("baton:fill_fallbacks_total", reason="broken") == 1
 
 
-def test_losing_a_decode_worker_fails_its_streams_and_no_others(cluster):
+def test_losing_a_decode_worker_moves_its_stream(cluster):
     router, _ = cluster
     router.assert_idle()
-    body = {"prompt": [1], "max_tokens": 30000, "ignore_eos": True, "stream": True}
+    body = {"prompt": [1], "max_tokens": 2000, "ignore_eos": True, "seed": 1, "stream": True}
+
+    def text(reply):
+        events = reply.text.split("\n\n")[:-2]
+        return [json.loads(event[6:])["choices"][0]["text"] for event in events]
+
     reply = router.post("/v1/completions", body, stream=True)
-    [victim] = wait_for(lambda: [row for row in router.workers("decode") if row["running"]])
+    [victim] = [row for row in router.workers("decode") if row["booked_requests"]]
     os.kill(victim["pid"], signal.SIGKILL)
-    *_, error, done, _ = reply.text.split("\n\n")
-    assert (json.loads(error[6:])["error"]["code"], done) == (503, "data: [DONE]")
-    assert ("decode", "dead") in states(router)
+    assert text(reply) == text(router.post("/v1/completions", body))
+    assert router.metric("baton:failovers_total") == 1 and ("decode", "dead") in states(router)
     assert router.get("/health").status_code == 200
-    assert len(router.generate(token_ids(40, seed=70), SHORT)["output_ids"]) == 4
 
 
 def test_a_worker_with_other_weights_never_takes_the_place_of_a_lost_one(cluster, tiny):

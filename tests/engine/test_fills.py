@@ -1,14 +1,22 @@
 """Fills between workers, over real gRPC and real NIXL."""
 
 import asyncio
+import contextlib
 import subprocess
 from dataclasses import replace
 
+import grpc
 import psutil
 import pytest
 
+from baton.cache.radix import blocks_of
+from baton.cluster.rpc import Channel
 from baton.config.host import process_space
+from baton.engine.fills import receiver
+from baton.engine.fills.sender import FillSender
 from baton.engine.request import Logprobs, Request, Reuse, Sampling, Source
+from baton.protos import prefill_pb2 as pb
+from baton.protos.prefill_pb2_grpc import FillStub
 from tests.rig import models
 from tests.rig.engines import computed, eventually, generate, in_loop, run, series, settle, worker
 from tests.rig.servers import free_port
@@ -172,17 +180,20 @@ async def test_a_peer_that_restarts_at_its_address_is_written_to_afresh(tiny, un
                 assert (await ask(decode, prefill), received(decode)) == (unsplit, 12)
 
 
+@pytest.mark.parametrize(("way", "at_risk"), [("nixl", 32), ("grpc", 0)])
 @in_loop
-async def test_a_stalled_fill_is_computed_elsewhere_and_its_late_write_harms_nothing(tiny, unsplit):
+async def test_a_stalled_fill_is_computed_elsewhere_and_its_late_write_harms_nothing(
+    tiny, unsplit, way, at_risk
+):
     async with (
-        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("prefill", tiny, kv_transport=way, **FLAGS) as prefill,
         worker("decode", tiny, fill_timeout=2, **FLAGS) as decode,
     ):
         gate, _ = hold_back_writes(prefill, after=1)
         answer = await ask(decode, prefill)
         assert (answer, answer.reuse) == (unsplit, Reuse())
-        assert (fallbacks(decode, "timeout"), received(decode)) == (1, 2)
-        assert series(decode, "baton:kv_quarantined_tokens") == 32
+        assert (fallbacks(decode, "timeout"), received(decode, way)) == (1, 2)
+        assert series(decode, "baton:kv_quarantined_tokens") == at_risk
         gate.set()
         await settle(decode.engine)
         await settle(prefill.engine)
@@ -228,4 +239,78 @@ async def test_a_quarantine_ends_with_its_sender_even_if_nobody_reaps_it(tiny):
             await settle(decode.engine)
             assert psutil.pid_exists(stand_in.pid)
         gate.set()
+        await settle(prefill.engine)
+
+
+@in_loop
+async def test_a_worker_whose_quarantine_stays_large_asks_for_a_new_start(tiny):
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, fill_timeout=1, max_total_tokens=128, **FLAGS) as decode,
+    ):
+        trouble, (gate, _) = asyncio.create_task(decode.trouble()), hold_back_writes(prefill, 0)
+        await asyncio.sleep(2.2)
+        assert not trouble.done()
+        await ask(decode, prefill, Request(PROMPT[:40], 1))
+        assert "a quarter of the pool is in quarantine" in await trouble
+        gate.set()
+        await settle(decode.engine)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda blocks: [*blocks[:-1], 2**31], "is outside a pool of 512"),
+        (lambda blocks: blocks[:-1], "needs 2 different targets"),
+        (lambda blocks: blocks[:1] * 2, "needs 2 different targets"),
+    ],
+)
+@in_loop
+async def test_targets_are_checked_against_the_offer_and_the_pool(
+    tiny, unsplit, monkeypatch, caplog, spoil, words
+):
+    monkeypatch.setattr(receiver, "blocks_of", lambda pages: spoil(blocks_of(pages)))
+    async with (
+        worker("prefill", tiny, **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        assert (await ask(decode, prefill), received(decode)) == (unsplit, 0)
+        assert words in caplog.text
+        await settle(decode.engine)
+        await settle(prefill.engine)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: setattr(m["offer"], "pages", 13), "pages that were not asked for"),
+        (lambda m: setattr(m["pushed"], "payload", m["pushed"].payload[:-1]), "bytes, not"),
+    ],
+)
+@in_loop
+async def test_offers_and_payloads_are_checked(tiny, unsplit, monkeypatch, caplog, change, words):
+    def say(self, fill, real=FillSender._say, **message):
+        with contextlib.suppress(KeyError):
+            change(message)
+        return real(self, fill, **message)
+
+    monkeypatch.setattr(FillSender, "_say", say)
+    async with (
+        worker("prefill", tiny, kv_transport="grpc", **FLAGS) as prefill,
+        worker("decode", tiny, **FLAGS) as decode,
+    ):
+        assert (await ask(decode, prefill), received(decode, "grpc")) == (unsplit, 0)
+        assert words in caplog.text
+
+
+@pytest.mark.parametrize("way", ["nixl", "grpc"])
+@in_loop
+async def test_a_sender_frees_its_pages_when_the_receiver_never_comes(tiny, way):
+    async with worker("prefill", tiny, fill_timeout=0.5, kv_transport=way, **FLAGS) as prefill:
+        call = Channel(prefill.address, prefill.trust).stub(FillStub).Fill()
+        opening = pb.OpenFill(receiver=prefill.fills.identity, token_ids=PROMPT, compute=True)
+        await call.write(pb.ReceiverMessage(open=opening))
+        with pytest.raises(grpc.RpcError, match="the receiver fell silent"):
+            while True:
+                await call.read()
         await settle(prefill.engine)

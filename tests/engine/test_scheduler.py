@@ -132,3 +132,24 @@ def test_the_idle_check_notices_a_lost_page():
     world.add(Request([1], 1))
     with pytest.raises(AssertionError, match="1 pages held"):
         world.finish()
+
+
+def test_a_suspect_has_steps_to_itself_until_its_first_token():
+    world = World(step_tokens=8)
+    streams = [world.add(Request([n, 2], 30)) for n in range(2)]
+    world.launch(), world.land()
+    suspect = world.add(Request(list(range(20)), 5, alone=True))
+    seats = []
+    for _ in range(4):
+        seats.append(world.launch().seats.tolist())
+        world.land()
+    assert seats[:3] == [[suspect.seat]] * 3 and len(seats[3]) == 3
+    world.finish()
+    assert all(world.outputs[job] == expected_output(job.request) for job in [*streams, suspect])
+
+
+def test_a_resumed_request_goes_before_new_ones():
+    world = World(seats=1)
+    new, resumed = world.add(Request([1], 5)), world.add(Request([2], 5, output=[3]))
+    world.launch()
+    assert (new.seat, resumed.seat) == (None, 0)

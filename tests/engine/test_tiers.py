@@ -468,3 +468,25 @@ def test_on_a_cpu_the_pool_and_the_host_tier_share_one_budget(tiny):
     engine = assemble(settings_for(tiny, enable_hierarchical_cache=True, **flags)).engine
     pool, host = engine.scheduler.paging.cache.capacity, engine.tiers.host.cache.capacity
     assert (pool, host) == (alone // 3, alone // 3 * 2)
+
+
+@in_loop
+async def test_a_salt_separates_tenants_in_every_tier(tiny, stored):
+    async def reuse(member, salt, **fields):
+        return (await generate(member.engine, replace(REQUEST, cache_salt=salt, **fields))).reuse
+
+    async with worker("decode", tiny, **stored) as member:
+        await reuse(member, "ours")
+        assert await reuse(member, "ours") == Reuse(device_tokens=192)
+        assert await reuse(member, "theirs 1") == Reuse()
+        await crowd_out(member)
+        assert await reuse(member, "theirs 2") == Reuse()
+        await crowd_out(member)
+        assert await reuse(member, "ours") == Reuse(host_tokens=192)
+        async with worker("decode", tiny, **PLAIN) as peer:
+            sources = [Source(member.address, cached_pages=12)]
+            assert await reuse(peer, "ours", sources=sources) == Reuse(peer_tokens=192)
+            assert await reuse(peer, "", sources=sources) == Reuse()
+    async with worker("decode", tiny, **stored) as member:
+        assert await reuse(member, "") == Reuse()
+        assert await reuse(member, "ours") == Reuse(storage_tokens=192)

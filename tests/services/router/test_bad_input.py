@@ -138,7 +138,7 @@ def test_every_bad_field_is_named_and_harms_nobody(split):
 def test_a_body_that_is_no_json_object(split, body):
     for path in BASES:
         reply = split.post(path, body)
-        assert reply.status_code == 400 and "JSON" in reply.text
+        assert reply.status_code == 400 and "json" in reply.text.lower()
 
 
 def test_each_dialect_has_its_shape_of_error(split):

@@ -61,7 +61,9 @@ async def test_an_unseeded_answer_that_breaks_after_every_step(tiny, sampling, l
     ],
 )
 @in_loop
-async def test_stop_matching_goes_on_after_any_loss_of_the_tokenizer(scripted_model, sampling, text):
+async def test_stop_matching_goes_on_after_any_loss_of_the_tokenizer(
+    scripted_model, sampling, text
+):
     asked = request("Hello", {"temperature": 0} | sampling)
     async with (
         decode_worker(scripted_model) as worker,

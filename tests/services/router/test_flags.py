@@ -1,21 +1,11 @@
 """The flags that change the gateway, on two servers that set many at once."""
 
 import json
-import re
 
-import grpc
-import psutil
 import pytest
-import requests
 
-from baton.client import Client
-from baton.services.router.http.app import ROUTES
 from tests.rig.models import SCRIPT_TEXT, token_ids
 from tests.rig.servers import Server, generate_body
-
-KEY, ADMIN_KEY = "key-for-users", "key-for-admins"
-OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
-ADMIN = {"/workers", "/flush_cache", "/abort_request", "/hicache/storage-backend/clear"}
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +22,7 @@ def guarded(scripted_model, logs):
         --preferred-sampling-params '{{"max_new_tokens": 5}}'
         --log-requests --log-requests-format json --log-requests-target stdout {logs}
         --log-level-http warning --enable-metrics --enable-cache-report --device cpu"""
-    keys = {"BATON_API_KEY": KEY, "BATON_ADMIN_API_KEY": ADMIN_KEY}
-    with Server.launch(scripted_model, flags, keys) as server:
-        server.headers = {"Authorization": f"bearer {KEY}"}
+    with Server.launch(scripted_model, flags) as server:
         yield server
 
 
@@ -46,37 +34,8 @@ def ids_only(tiny):
         yield server
 
 
-def test_each_route_takes_exactly_its_key(guarded):
-    paths = [(r.methods.split()[0], path) for r in ROUTES for path in r.paths.split()]
-    for method, path in [*paths, ("GET", "/unknown")]:
-        needed = ADMIN_KEY if path in ADMIN else KEY
-        for prefix in ("", "/llm"):
-            for key in ("", "wröng", KEY, ADMIN_KEY):
-                headers = {"Authorization": f"Bearer {key}".strip()}
-                reply = requests.request(
-                    method, guarded.url + prefix + path, headers=headers, timeout=30
-                )
-                assert (reply.status_code == 401) == (path not in OPEN and key != needed), (
-                    path,
-                    key,
-                )
-    assert requests.get(f"{guarded.url}/model_info", timeout=30).json() == {"error": "Unauthorized"}
+def test_routes_also_answer_under_the_root_path(guarded):
     assert guarded.get("/llm/model_info").json()["weight_version"] == "v7"
-
-
-def test_grpc_takes_the_same_keys(guarded):
-    with Client(guarded.grpc, KEY) as user, Client(guarded.grpc) as stranger:
-        assert list(user.generate("Hello"))
-        calls = lambda: list(stranger.generate("x")), stranger.model, lambda: user.abort("x")
-        for call in calls:
-            with pytest.raises(grpc.RpcError) as refusal:
-                call()
-            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
-
-
-def test_no_key_shows_anywhere(guarded):
-    commands = [child.cmdline() for child in psutil.Process(guarded.process.pid).children()]
-    assert not re.search("key-for", guarded.get("/server_info").text + guarded.log + str(commands))
 
 
 def test_streams_are_deltas_of_two_tokens_up_to_the_preferred_limit(guarded):

@@ -133,3 +133,23 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
         load_tokenizer(Settings(model_path=str(tmp_path)))
     trusted = load_tokenizer(Settings(model_path=str(tmp_path), trust_remote_code=True))
     assert type(trusted).__name__ == "Own"
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        "cycler.__init__.__globals__.os.mkdir(path)",
+        "raise_exception.__globals__['__builtins__']['open'](path, 'w')",
+        "''.__class__.__mro__[1].__subclasses__()",
+        "messages.append(path)",
+    ],
+)
+def test_a_template_runs_in_a_sandbox(tokenizer, tmp_path, attack):
+    template = ChatTemplate(tokenizer, "{{ " + attack + " }}")
+    with pytest.raises(PromptError, match="unsafe"):
+        template.render(HI, {"path": str(tmp_path / "made")}, leave_open=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_message_is_not_a_template(tokenizer):
+    assert "{{ 6 * 7 }}" in render(tokenizer, [{"role": "user", "content": "{{ 6 * 7 }}"}])
