@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import re
 from typing import Any
 
 import jinja2
@@ -12,6 +13,7 @@ from baton.config.errors import StartupError
 Message = dict[str, Any]
 
 PROBE = "a word to find again"
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class PromptError(Exception):
@@ -38,12 +40,16 @@ class ChatTemplate:
     def render(self, messages: list[Message], variables: dict[str, Any], leave_open: bool) -> str:
         if clashes := self._reserved & variables.keys():
             raise PromptError(f"chat_template_kwargs: {min(clashes)} is not a template variable")
-        # As in SGLang, only the assistant's own message is continued.
-        leave_open = leave_open and messages[-1]["role"] == "assistant"
         try:
-            return self._apply(list(map(self._shape, messages)), variables, leave_open)
+            # As in SGLang, only the assistant's own message is continued.
+            leave_open = leave_open and messages[-1]["role"] == "assistant"
+            text = self._apply(list(map(self._shape, messages)), variables, leave_open)
         except Exception as error:
             raise PromptError(f"messages: the chat template refuses them: {error}") from None
+        # JSON inside a string, such as a tool call's arguments, can spell one.
+        if SURROGATE.search(text):
+            raise PromptError("messages: they or their variables hold half of a surrogate pair")
+        return text
 
     def _apply(self, messages: list[Message], variables: dict[str, Any], leave_open: bool) -> str:
         text: str = self._tokenizer.apply_chat_template(

@@ -28,6 +28,16 @@ NO_TEMPLATE = (
 )
 
 
+def read_json(field: str, text: str, kind: type) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise PromptError(f"{field}: cannot be read as JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise PromptError(f"{field}: must be a {kind.__name__}")
+    return value
+
+
 class TokenizerService(TokenizerServicer):
     def __init__(self, tokenizer: Any, template: str | None, path: str) -> None:
         self._tokenizer = tokenizer
@@ -68,7 +78,8 @@ class TokenizerService(TokenizerServicer):
             return pb.EncodeResponse(ids=await self._aside(self.encode, request))
         except PromptError as error:
             # A template may quote the whole message, and gRPC's status has little room.
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:500])
+            reason = str(error)[:500].encode(errors="replace").decode()
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
 
     def encode(self, request: pb.EncodeRequest) -> list[int]:
         text, add_special_tokens = request.text, request.add_special_tokens
@@ -76,7 +87,8 @@ class TokenizerService(TokenizerServicer):
             if self._chat is None:
                 raise PromptError(NO_TEMPLATE)
             chat = request.conversation
-            messages, variables = map(json.loads, (chat.messages_json, chat.template_kwargs_json))
+            messages = read_json("messages", chat.messages_json, list)
+            variables = read_json("chat_template_kwargs", chat.template_kwargs_json or "{}", dict)
             text = self._chat.render(messages, variables, chat.continue_final_message)
             add_special_tokens = False
         enough = request.enough_tokens
@@ -100,15 +112,21 @@ class TokenizerService(TokenizerServicer):
         )
         return text
 
-    async def Decode(self, batches: AsyncIterator[pb.DecodeBatch], context: Context) -> None:  # type: ignore[override]
+        await context.send_initial_metadata(())
         outputs = self._streams[context] = {}
         try:
             async for batch in batches:
                 await context.write(self._decode(batch, outputs))
+        except KeyError as key:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"output {key} is not open")
+        except ValueError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         finally:
             del self._streams[context]
 
     def _decode(self, batch: pb.DecodeBatch, outputs: dict[int, OutputText]) -> pb.DeltaBatch:
+        if not len(batch.keys) == len(batch.counts) == len(batch.last):
+            raise ValueError("keys, counts and last differ in length")
         for options in batch.opens:
             outputs[options.key] = OutputText(options, self._pieces, self._special)
         ids, end, texts, stops = batch.ids[:], 0, list[str](), []
