@@ -1,6 +1,7 @@
 """Serves each router's stream of requests, and its calls on the cache."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 
 import grpc
@@ -20,10 +21,16 @@ class DecodeService(DecodeServicer):
         self._engine, self._pins = engine, pins
 
     async def Run(self, commands: AsyncIterator[pb.Command], context: Context) -> None:  # type: ignore[override]
+        # If they went with the first step, gRPC would send them again for a call that ends during
+        # that write, fail, and never end the call.
+        await context.send_initial_metadata(())
         stream = RouterStream(self._engine)
         writer = asyncio.create_task(stream.write_to(context))
         try:
             async for command in commands:
+                if command.HasField("submit") and stream.is_running(command.submit.attempt):
+                    problem = f"attempt {command.submit.attempt} is already running"
+                    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, problem)
                 stream.obey(command)
         finally:
             writer.cancel()
@@ -38,10 +45,14 @@ class DecodeService(DecodeServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def Release(self, request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
+        if math.isnan(request.after_seconds):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "after_seconds is not a number")
         pages = self._pins.release_after(request.page_hash, request.after_seconds)
         return pb.ReleaseResponse(pages=pages)
 
     async def _keep(self, asked: pb.KeepRequest) -> Job:
+        if math.isnan(asked.pin_seconds):
+            raise ValueError("pin_seconds is not a number")
         tokens, sources = list(asked.token_ids), read_sources(asked.sources)
         if not (hashes := self._engine.scheduler.paging.hashes([], tokens, asked.cache_salt)):
             raise ValueError("there is no whole page to keep, or this worker caches none")
@@ -75,6 +86,9 @@ class RouterStream:
         self._sink = self._take
         # Unbounded, so that a slow router never stalls a step.
         self._steps: asyncio.Queue[pb.Step] = asyncio.Queue()
+
+    def is_running(self, attempt: int) -> bool:
+        return attempt in self._jobs
 
     def obey(self, command: pb.Command) -> None:
         if command.HasField("submit"):
