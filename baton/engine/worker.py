@@ -1,6 +1,7 @@
 """An engine as a member of the cluster: it serves fills, asks for them, and reports its load."""
 
 import asyncio
+import math
 import os
 from collections.abc import Coroutine, Iterator
 from dataclasses import asdict
@@ -132,6 +133,8 @@ class Worker(Member):
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Context
     ) -> pb.FlushCacheResponse:
+        if math.isnan(request.timeout_seconds):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "timeout_seconds is not a number")
         if not await self.engine.flush_cache(max(request.timeout_seconds, FLUSH_GRACE_SECONDS)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
         return pb.FlushCacheResponse()
