@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import product
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler as Next
 
 from baton.services.router.access import Level, check_key
@@ -53,6 +53,13 @@ ROUTES = (
 )
 
 
+async def meet_expectation(request: web.Request) -> None:
+    """Others may be ignored. aiohttp quotes them in a refusal, which fails if they are no text."""
+    if request.version == HttpVersion11 and request.headers["Expect"].lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # The response itself has not begun.
+
+
 def make_app(router: Router) -> web.Application:
     root = f"/{router.settings.fastapi_root_path.strip('/')}".rstrip("/")
     routes: dict[web.AbstractRoute, Route] = {}
@@ -85,5 +92,8 @@ def make_app(router: Router) -> web.Application:
     # A proxy may or may not strip its prefix.
     for prefix, route in product({"", root}, ROUTES):
         for path, method in product(route.paths.split(), route.methods.split()):
-            routes[app.router.add_route(method, prefix + path, enter)] = route
+            added = app.router.add_route(
+                method, prefix + path, enter, expect_handler=meet_expectation
+            )
+            routes[added] = route
     return app
