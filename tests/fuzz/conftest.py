@@ -1,0 +1,48 @@
+"""How long the fuzzers run, and what they must leave behind."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+
+
+@pytest.fixture(params=[1, pytest.param(3, marks=pytest.mark.slow)], ids=["short", "long"])
+def fuzz(request):
+    """Calls `check` on examples that are the same at every run."""
+
+    def run(strategy, check, examples):
+        # A server remembers what it was sent, so a failure is not replayed to shrink it.
+        @settings(
+            max_examples=examples * request.param,
+            derandomize=True,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(strategy)
+        def each(example):
+            check(example)
+
+        each()
+
+    return run
+
+
+@pytest.fixture
+def watched():
+    """Takes a server, which must come out of the test as it went in."""
+    before = []
+
+    def processes(server):
+        return {(row["pid"], row["state"]) for row in server.get("/workers").json()}
+
+    def watch(server):
+        before.append((server, processes(server), len(server.log)))
+        return server
+
+    yield watch
+    for server, alive, logged in before:
+        _, traceback, rest = server.log[logged:].partition("Traceback")
+        assert not traceback, rest[:5000]
+        assert processes(server) == alive
+        # Pins hold pages.
+        assert server.post("/flush_cache?timeout=20").status_code == 200
+        server.assert_unharmed()

@@ -1,0 +1,84 @@
+"""No request to any route gets a 5xx, a broken stream or a traceback."""
+
+import contextlib
+import http.client
+from urllib.parse import quote, urlencode
+
+import pytest
+from hypothesis import strategies as st
+
+from baton.services.router.http.app import ROUTES
+from tests.fuzz.bodies import NUMBERS, broken, encode
+from tests.fuzz.routes import ENTRIES
+from tests.rig.servers import strict_json
+
+EACH_ROUTE = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.paths.split()[0])
+WORDS = st.sampled_from([*map(str, NUMBERS), "nan", "inf", "", "../.."]) | st.binary(max_size=12)
+QUERIES = st.dictionaries(st.just("timeout") | WORDS, WORDS, max_size=2)
+# Any bytes that HTTP allows there.
+HEADER_TEXT = st.text([chr(byte) for byte in range(32, 256) if byte != 127], max_size=12)
+HEADERS = {
+    "Authorization": HEADER_TEXT | HEADER_TEXT.map("Bearer {}".format),
+    "X-SGL-Routing-Key": HEADER_TEXT,
+    "X-Data-Parallel-Rank": HEADER_TEXT,
+    "Content-Type": HEADER_TEXT | HEADER_TEXT.map("application/json; charset={}".format),
+    "Content-Encoding": st.sampled_from(["gzip", "deflate", "br", "zstd", "identity", "x"]),
+    "Accept": HEADER_TEXT,
+    "Expect": st.just("100-continue") | HEADER_TEXT,
+}
+ONE_HEADER = st.one_of(*(st.fixed_dictionaries({name: HEADERS[name]}) for name in HEADERS))
+
+
+def requests_to(route, body, name=None, query=None, headers=None):
+    def target(path, name, query):
+        return f"{path.replace('{id:.+}', quote(name))}?{urlencode(query)}"
+
+    name = st.just("tiny") if name is None else name
+    query, headers = (st.just({}) if part is None else part for part in (query, headers))
+    targets = st.builds(target, st.sampled_from(route.paths.split()), name, query)
+    return st.tuples(st.sampled_from(route.methods.split()), targets, body, headers)
+
+
+def send(server, method, target, body, headers):
+    """Returns the status of a reply that is whole and well-formed."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
+    with contextlib.closing(connection):
+        connection.request(method, target, body, {"Content-Type": "application/json"} | headers)
+        reply = connection.getresponse()
+        text = reply.read().decode()
+    assert reply.status < 500, text
+    if reply.headers.get_content_type() == "text/event-stream":
+        *events, done, rest = text.split("\n\n")
+        assert events and (done, rest) == ("data: [DONE]", "")
+        assert not any("error" in strict_json(e.removeprefix("data: ")) for e in events), text
+    elif reply.headers.get_content_type() == "application/json" and method != "HEAD":
+        strict_json(text)
+    return reply.status
+
+
+def test_every_route_has_an_entry():
+    assert ENTRIES.keys() == {route.paths.split()[0] for route in ROUTES}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize", "/cache/prefetch"])
+def test_no_depth_of_nesting_passes_the_parser_and_fails_later(split, watched, path):
+    server, statuses = watched(split), set()
+    for depth in range(940, 1000):
+        body = {"messages": [{"role": "user", "more": f"<nested {depth}>"}], "max_tokens": 0}
+        statuses.add(send(server, "POST", path, encode(body), {}))
+    assert 400 in statuses
+
+
+@EACH_ROUTE
+def test_a_route_serves_or_refuses_whatever_it_is_sent(split, watched, fuzz, route):
+    server, entry, statuses = watched(split), ENTRIES[route.paths.split()[0]], []
+    bodies = entry.bodies.map(encode)
+    fuzz(requests_to(route, bodies), lambda r: statuses.append(send(server, *r)), entry.examples)
+    assert statuses.count(200) >= entry.served * len(statuses)
+
+    cut = st.builds(lambda body, at: body[:at], bodies, st.integers(0, 60)) | st.binary()
+    in_body = requests_to(route, broken(entry.bodies, entry.names).map(encode))
+    in_target = requests_to(route, bodies | cut, WORDS, QUERIES)
+    around = in_target | requests_to(route, bodies, headers=ONE_HEADER)
+    fuzz(in_body, lambda request: send(server, *request), entry.examples)
+    fuzz(around, lambda request: send(server, *request), max(entry.examples // 2, 10))
