@@ -118,3 +118,12 @@ def test_logits_of_nan_still_give_a_valid_token(native, temperature):
     for top_k in (0, 2):
         drawn = draw(native(), logits, temperature=temperature, top_k=top_k, top_p=0.5)
         assert all(0 <= token < 200 for token in drawn)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -1, 0, 5e-324, 1e308])
+def test_settings_that_the_router_would_refuse_still_give_a_valid_token(native, value):
+    penalties = [f"{kind}_penalty" for kind in ("frequency", "presence", "repetition")]
+    for name in ("temperature", "top_p", "min_p", *penalties):
+        for top_k in (0, 3):
+            settings = {"top_k": top_k, "top_p": 0.9, name: value}
+            assert all(0 <= token < 200 for token in draw(native(), noise(4, 200), **settings))

@@ -118,7 +118,7 @@ inline int32_t sample(const float* logits, Index vocab, const Sampling& state, I
   for (Index i = 0; i < runs; i++)
     peaks[i] = maximum(logits + i * kLogitRun, std::min(kLogitRun, vocab - i * kLogitRun));
   const float most = maximum(peaks, runs);
-  if (s.temperature == 0) {
+  if (s.temperature <= 0) {  // A negative one would index the histogram from below.
     const Index run = (std::find(peaks, peaks + runs, most) - peaks) % runs;
     return (std::find(logits + run * kLogitRun, logits + vocab, most) - logits) % vocab;
   }
