@@ -1,6 +1,7 @@
 """Every native variant: on this processor if it can, else under a model or an emulator."""
 
 import ctypes
+import os
 import shutil
 import subprocess
 from functools import cache
@@ -10,10 +11,12 @@ import pytest
 
 from baton.kernels.cpu.library import VARIANTS, load_library, runnable_variants
 from baton.kernels.cpu.ops import NativeOps
+from tests.rig import sanitized
 from tests.rig.emulated import COMPILER, EMULATOR, EmulatedOps, Emulator
 from tests.rig.servers import ROOT
 
 OPTIONS = ["-std=c++17", "-ffp-contract=off", "-Wno-psabi", "-fvisibility=hidden"]
+SANITIZED = os.environ.get(sanitized.LIBRARY)
 
 
 def modelled(variant, folder):
@@ -23,13 +26,15 @@ def modelled(variant, folder):
     return ctypes.CDLL(built)
 
 
-@pytest.fixture(scope="session", params=VARIANTS)
+@pytest.fixture(scope="session", params=["sanitized"] if SANITIZED else VARIANTS)
 def native(request, tmp_path_factory):
     """Makes the variant's ops for a number of threads."""
     variant, folder = request.param, tmp_path_factory.mktemp("kernels")
     assert runnable_variants(), "the native kernels were not built"
     runs_here = variant in runnable_variants()
-    if runs_here or variant in ("amx", "avx512bf16"):
+    if SANITIZED:
+        yield cache(lambda threads=2: sanitized.load(SANITIZED, threads))
+    elif runs_here or variant in ("amx", "avx512bf16"):
         library = load_library(variant) if runs_here else modelled(variant, folder)
         yield cache(lambda threads=2: NativeOps(library, variant, threads))
     elif variant == "neon" and shutil.which(COMPILER) and shutil.which(EMULATOR):
