@@ -93,10 +93,16 @@ def test_the_grpc_example_runs(smol):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("script", "lines"), [("engine_cost", 6), ("server_cost", 7), ("placement_cost", 2)]
+    ("script", "flags", "lines"),
+    [
+        ("engine_cost", "", 6),
+        ("server_cost", "", 7),
+        ("placement_cost", "", 2),
+        ("overload", "--minutes 0.1", 10),
+    ],
 )
-def test_the_scripts_that_repeat_the_figures_run(tiny, script, lines):
-    printed = shell(f"{sys.executable} {ROOT}/scripts/figures/{script}.py {tiny}")
+def test_the_scripts_that_repeat_the_figures_run(tiny, script, flags, lines):
+    printed = shell(f"{sys.executable} {ROOT}/scripts/figures/{script}.py {tiny} {flags}")
     assert len(printed.splitlines()) == lines
 
 

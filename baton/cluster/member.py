@@ -6,7 +6,7 @@ import gc
 import os
 import secrets
 import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -70,14 +70,15 @@ class Member(MemberServicer):
     async def before_stop(self) -> None:
         """Runs while the work still goes on."""
 
-    async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.Status]:
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:  # type: ignore[override]
         sent, proof = pb.Status(), self.trust.sign("answer", request.challenge)
-        yield pb.Status(description=self.description, proof=proof, leaving=self._leaving.is_set())
+        leaving = self._leaving.is_set()
+        await context.write(pb.Status(description=self.description, proof=proof, leaving=leaving))
         while True:
             status = self.status()
             status.leaving = self._leaving.is_set()
             if status != sent:
-                yield (sent := status)
+                await context.write(sent := status)
             elif not (status.running or status.waiting or status.throughput):
                 await self.work_arrives()
             await asyncio.sleep(STATUS_SECONDS)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -101,12 +102,28 @@ class Gate(grpc.aio.ServerInterceptor):
     ) -> Any:
         method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
         if method.startswith(OPEN_SERVICES) or not (why := self._guard(method, dict(metadata))):
-            return await continuation(handler_call_details)
+            return checking_bytes(await continuation(handler_call_details))
 
         async def refuse(requests: Any, context: Context) -> None:
             await context.abort(*why)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def checking_bytes(handler: Any) -> Any:
+    """gRPC would end a call whose message it cannot parse as UNKNOWN, and log a traceback."""
+    if handler is None or handler.request_streaming:
+        return handler
+    kind = "unary_stream" if handler.response_streaming else "unary_unary"
+
+    async def serve(data: bytes, context: Context) -> Any:
+        try:
+            request = handler.request_deserializer(data)
+        except DecodeError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return await getattr(handler, kind)(request, context)
+
+    return handler._replace(request_deserializer=None, **{kind: serve})
 
 
 class RpcServer:

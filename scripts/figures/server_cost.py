@@ -35,9 +35,9 @@ async def complete(http: aiohttp.ClientSession, clients: int, out: int, sampling
 
 
 @contextlib.asynccontextmanager
-async def serving(http: aiohttp.ClientSession) -> AsyncIterator[psutil.Process]:
+async def serving(http: aiohttp.ClientSession, *flags: str) -> AsyncIterator[psutil.Process]:
     """From its first answer on."""
-    command = [sys.executable, "-m", "baton", "serve", *sys.argv[1:], "--port", str(PORT)]
+    command = [sys.executable, "-m", "baton", "serve", *flags, "--port", str(PORT)]
     with psutil.Popen([*command, "--log-level", "warning"], stdout=subprocess.DEVNULL) as launcher:
         try:
             while True:
@@ -103,10 +103,10 @@ async def measure(http: aiohttp.ClientSession, launcher: psutil.Process) -> None
 
 async def main() -> None:
     async with aiohttp.ClientSession(f"http://127.0.0.1:{PORT}", raise_for_status=True) as http:
-        async with serving(http):
+        async with serving(http, *sys.argv[1:]):
             pass
         began = time.perf_counter()
-        async with serving(http) as launcher:
+        async with serving(http, *sys.argv[1:]) as launcher:
             print(f"Warm start to the first answer: {time.perf_counter() - began:.1f} s")
             await measure(http, launcher)
 

@@ -112,6 +112,7 @@ class TokenizerService(TokenizerServicer):
         )
         return text
 
+    async def Decode(self, batches: AsyncIterator[pb.DecodeBatch], context: Context) -> None:  # type: ignore[override]
         await context.send_initial_metadata(())
         outputs = self._streams[context] = {}
         try:

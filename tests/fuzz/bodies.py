@@ -49,6 +49,8 @@ def valid(struct, hints):
     def values(schema):
         if "$ref" in schema:
             return values(definitions[schema["$ref"].rpartition("/")[2]])
+        if "enum" in schema:
+            return st.sampled_from(schema["enum"])
         if "anyOf" in schema:
             return st.one_of(*map(values, schema["anyOf"]))
         match schema.get("type"):

@@ -3,6 +3,8 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
+from tests.rig.servers import Server
+
 
 @pytest.fixture(params=[1, pytest.param(3, marks=pytest.mark.slow)], ids=["short", "long"])
 def fuzz(request):
@@ -46,3 +48,12 @@ def watched():
         # Pins hold pages.
         assert server.post("/flush_cache?timeout=20").status_code == 200
         server.assert_unharmed()
+
+
+@pytest.fixture(scope="package")
+def own(tiny):
+    """A worker that is named as its own source waits for itself, until the timeout."""
+    flags = "--handoff always --chunked-prefill-size 64 --max-total-tokens 512 --fill-timeout 0.2"
+    with Server.launch(tiny, f"{flags} --admin-api-key admin") as server:
+        server.headers = {"Authorization": "Bearer admin"}
+        yield server

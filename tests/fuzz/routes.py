@@ -95,6 +95,7 @@ ENTRIES = {
     "/cache/prefetch": taking(cache.Body, CONTEXT),
     "/cache/release": taking(cache.Body, CONTEXT),
     "/abort_request": taking(control.Abort, examples=20),
+    "/configure_logging": taking(control.Logging, examples=20),
     # The server has no storage tier.
     "/hicache/storage-backend/clear": Entry(served=0),
     "/v1/models/{id:.+}": Entry(examples=20),

@@ -12,7 +12,7 @@ from baton.protos import decode_pb2, member_pb2, prefill_pb2, tokenizer_pb2
 from baton.protos.decode_pb2_grpc import DecodeStub
 from baton.protos.member_pb2_grpc import MemberStub
 from tests.fuzz.messages import messages
-from tests.rig.servers import ROOT, Server
+from tests.rig.servers import CREDENTIALS, ROOT
 
 NAMES = sorted(path.stem for path in (ROOT / "protos").glob("*.proto"))
 FILES = [importlib.import_module(f"baton.protos.{name}_pb2").DESCRIPTOR for name in NAMES]
@@ -30,17 +30,19 @@ REFUSALS = {Code.INVALID_ARGUMENT, Code.FAILED_PRECONDITION, Code.RESOURCE_EXHAU
 BROKEN_FILLS = {Code.CANCELLED, Code.ABORTED}
 
 
-def internal_channel(server, address):
-    """Every channel to an internal service is opened here."""
-    return grpc.insecure_channel(address)
+class Credentials(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    def intercept_unary_unary(self, continuation, details, request):
+        return continuation(details._replace(metadata=CREDENTIALS), request)
+
+    intercept_unary_stream = intercept_stream_stream = intercept_unary_unary
 
 
-@pytest.fixture(scope="module")
-def own(tiny):
-    """A worker that is named as its own source waits for itself, until the timeout."""
-    flags = "--handoff always --chunked-prefill-size 64 --max-total-tokens 512 --fill-timeout 0.2"
-    with Server.launch(tiny, flags) as server:
-        yield server
+def internal_channel(address):
+    return grpc.intercept_channel(grpc.insecure_channel(address), Credentials())
 
 
 def address_of(server, role):
@@ -48,7 +50,7 @@ def address_of(server, role):
 
 
 def page_format(server):
-    with internal_channel(server, address_of(server, "decode")) as channel:
+    with internal_channel(address_of(server, "decode")) as channel:
         statuses = MemberStub(channel).Watch(member_pb2.WatchRequest())
         return next(statuses).description.worker.page_format
 
@@ -144,7 +146,7 @@ def send(channel, method, request):
 
 def test_an_attempt_that_is_submitted_twice_ends_only_its_stream(own, watched):
     submit = decode_pb2.Submit(prompt_ids=[1], sampling={"max_new_tokens": 100})
-    with internal_channel(watched(own), address_of(own, "decode")) as channel:
+    with internal_channel(address_of(watched(own), "decode")) as channel:
         commands = [decode_pb2.Command(submit=submit)] * 2
         with pytest.raises(grpc.RpcError, match="attempt 0 is already running"):
             run_to_the_end(DecodeStub(channel).Run, commands)
@@ -159,7 +161,7 @@ def test_a_call_is_served_or_refused_whatever_it_holds(request, tmp_path, watche
     if service == "Router":
         channels = [grpc.insecure_channel(server.grpc)]
     else:
-        channels = [internal_channel(server, address_of(server, role)) for role in ROLES[service]]
+        channels = [internal_channel(address_of(server, role)) for role in ROLES[service]]
 
     def check(example):
         served.append(send(channels[example[0]], method, example[1]))
@@ -172,3 +174,10 @@ def test_a_call_is_served_or_refused_whatever_it_holds(request, tmp_path, watche
     finally:
         for channel in channels:
             channel.close()
+
+
+def test_bytes_that_are_no_message_are_refused(split, watched):
+    with grpc.insecure_channel(watched(split).grpc) as channel:
+        for method in (m for m in METHODS if m.containing_service.name == "Router"):
+            call = channel.unary_stream(f"/baton.v1.Router/{method.name}")
+            assert call(b"\xff" * 20, timeout=20).code() == Code.INVALID_ARGUMENT

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 import pytest
 from hypothesis import strategies as st
 
+from baton.services.router.access import Level
 from baton.services.router.http.app import ROUTES
 from tests.fuzz.bodies import NUMBERS, broken, encode
 from tests.fuzz.routes import ENTRIES
@@ -43,7 +44,8 @@ def send(server, method, target, body, headers):
     """Returns the status of a reply that is whole and well-formed."""
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)
     with contextlib.closing(connection):
-        connection.request(method, target, body, {"Content-Type": "application/json"} | headers)
+        usual = {"Content-Type": "application/json"} | server.headers
+        connection.request(method, target, body, usual | headers)
         reply = connection.getresponse()
         text = reply.read().decode()
     assert reply.status < 500, text
@@ -62,16 +64,23 @@ def test_every_route_has_an_entry():
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/tokenize", "/cache/prefetch"])
 def test_no_depth_of_nesting_passes_the_parser_and_fails_later(split, watched, path):
-    server, statuses = watched(split), set()
-    for depth in range(940, 1000):
+    server, statuses = watched(split), []
+    for depth in (*range(55, 70), *range(940, 1000)):
         body = {"messages": [{"role": "user", "more": f"<nested {depth}>"}], "max_tokens": 0}
-        statuses.add(send(server, "POST", path, encode(body), {}))
-    assert 400 in statuses
+        statuses.append(send(server, "POST", path, encode(body), {}))
+    assert (statuses[0], statuses[-1]) == (200, 400)
+
+
+def test_a_wrong_path_or_method_is_refused_whatever_it_expects(split, watched):
+    for headers in ({}, {"Expect": "\xff"}):
+        targets = "/nowhere", "/no%0Awhere", "/generate"
+        assert [send(watched(split), "GET", t, None, headers) for t in targets] == [404, 404, 405]
 
 
 @EACH_ROUTE
-def test_a_route_serves_or_refuses_whatever_it_is_sent(split, watched, fuzz, route):
-    server, entry, statuses = watched(split), ENTRIES[route.paths.split()[0]], []
+def test_a_route_serves_or_refuses_whatever_it_is_sent(split, own, watched, fuzz, route):
+    server = watched(own if route.level is Level.ADMIN_ONLY else split)
+    entry, statuses = ENTRIES[route.paths.split()[0]], []
     bodies = entry.bodies.map(encode)
     fuzz(requests_to(route, bodies), lambda r: statuses.append(send(server, *r)), entry.examples)
     assert statuses.count(200) >= entry.served * len(statuses)

@@ -39,7 +39,7 @@ class Fuse:
                 else:
                     await context.write(message)
 
-            serving = asyncio.create_task(serve(requests, mock.Mock(write=write)))
+            serving = asyncio.create_task(serve(requests, mock.AsyncMock(write=write)))
             try:
                 await blown.wait()
             finally:

@@ -68,6 +68,10 @@ def make_app(router: Router) -> web.Application:
         route = routes[request.match_info.route]
         return await route.handler(router, request)
 
+    async def refuse(request: web.Request) -> web.StreamResponse:
+        methods = {r.method for r in routes if r.resource and r.resource.canonical == request.path}
+        raise web.HTTPMethodNotAllowed(request.method, methods) if methods else web.HTTPNotFound()
+
     @web.middleware
     async def guard(request: web.Request, handler: Next) -> web.StreamResponse:
         route = routes.get(request.match_info.route)
@@ -96,4 +100,5 @@ def make_app(router: Router) -> web.Application:
                 method, prefix + path, enter, expect_handler=meet_expectation
             )
             routes[added] = route
+    app.router.add_route("*", "/{path:(?s:.*)}", refuse, expect_handler=meet_expectation)
     return app

@@ -136,12 +136,14 @@ async def test_a_leaving_worker_hands_over_its_pages_and_keeps_what_has_nowhere_
 @in_loop
 async def test_workers_that_die_together_make_no_request_a_killer(tiny):
     async with contextlib.AsyncExitStack() as stack:
-        *doomed, spared = [await stack.enter_async_context(decode_worker(tiny)) for _ in range(5)]
+        workers = (decode_worker(tiny, max_total_tokens=16384) for _ in range(5))
+        *doomed, spared = [await stack.enter_async_context(each) for each in workers]
         router = await stack.enter_async_context(router_of(*doomed, spared, **IDS_ONLY))
         asked = [request(token_ids(20, seed), LONG) for seed in range(10)]
         expected = await asyncio.gather(*(everything(router, fresh(each)) for each in asked))
         running = asyncio.gather(*(everything(router, fresh(each)) for each in asked))
-        await eventually(lambda: all(worker.is_busy() for worker in doomed))
+        answers = lambda: itertools.chain(*router.dispatcher.running.values())  # noqa: E731
+        await eventually(lambda: sum(not answer.is_waiting for answer in answers()) == 10)
         await asyncio.gather(*(worker.server.stop() for worker in doomed))
         assert await running == expected
         assert counted(router, "baton:failover_trials_total")
