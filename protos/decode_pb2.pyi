@@ -69,7 +69,9 @@ class Submit(_message.Message):
     skip_storage: _builtins.bool
     """Its storage tier would be slower than computing."""
     alone: _builtins.bool
-    """It may be what killed two workers. From its seat to its first result, steps hold nothing else."""
+    """It may be what killed two workers. It gets a seat at once, and until its first result, steps
+    hold nothing else.
+    """
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

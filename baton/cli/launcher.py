@@ -78,7 +78,7 @@ class Launcher:
             return 0
         finally:
             for keeper in self._keepers:
-                keeper.restarts = False
+                keeper.may_restart.clear()
             await self._stop(lambda role: role == "router")
             await self._stop(lambda role: role != "redis")
             await self._stop(lambda role: True)
@@ -101,7 +101,8 @@ class Launcher:
 
     def _keep(self, child: Child, start: Callable[[], Awaitable[Child]]) -> None:
         keeper = Keeper(child, start, lambda *event: self._events.put_nowait(event))
-        self._keepers[keeper] = asyncio.create_task(keeper.run())
+        task = self._keepers[keeper] = asyncio.create_task(keeper.run())
+        task.add_done_callback(lambda _: self._events.put_nowait((keeper, "fault", "")))
 
     async def _wait_until_ready(self, board: Board) -> str | None:
         """The router's banner, or None if a signal came first."""
@@ -122,14 +123,16 @@ class Launcher:
 
     async def _supervise(self) -> None:
         for each in self._keepers:
-            each.restarts = True
+            each.may_restart.set()
         while True:
             keeper, event, text = await self._events.get()
             if keeper is None:
                 if text == "SIGTERM":
                     await self._drain()
                 return
-            if event == "error":
+            if event == "fault":
+                self._keepers[keeper].result()
+            elif event == "error":
                 log.error("%s: %s", keeper.name, text)
             elif event == "ready":
                 log.info("%s is ready again", keeper.name)
@@ -137,7 +140,7 @@ class Launcher:
     async def _drain(self) -> None:
         """Until the router has finished its requests, or another signal comes."""
         router = next(keeper for keeper in self._keepers if keeper.role == "router")
-        router.restarts = False
+        router.may_restart.clear()
         if router.child.process.returncode is not None:
             return
         router.child.send(signal.SIGTERM)

@@ -27,19 +27,26 @@ class Keeper:
     ) -> None:
         self.child, self._start, self._on_event = child, start, on_event
         self.name, self.role = child.name, child.role
-        self.restarts = False
-        self._failures = 0
+        self.may_restart = asyncio.Event()
 
     async def run(self) -> None:
+        failures = 0
         while True:
             ready_at, ending = await self._attend()
             self._on_event(self, "exit", ending)
             if ready_at and time.monotonic() - ready_at >= STEADY_SECONDS:
-                self._failures = 0
-            while not await self._restart(ending):
-                if not self.restarts:
-                    return
-                ending = "did not start"
+                failures = 0
+            while True:
+                await self.may_restart.wait()
+                pause, failures = PAUSES[min(failures, len(PAUSES) - 1)], failures + 1
+                log.error("%s %s; it starts again in %d s", self.name, ending, pause)
+                await asyncio.sleep(pause)
+                await self.may_restart.wait()
+                try:
+                    self.child = await self._start()
+                    break
+                except (StartupError, OSError) as error:
+                    ending = f"did not start ({error})"
 
     async def _attend(self) -> tuple[float | None, str]:
         """Until the child has exited. Returns when it became ready, and how it ended."""
@@ -51,10 +58,8 @@ class Keeper:
                 if event == "ready":
                     ready_at, child.is_loading = time.monotonic(), False
                 self._on_event(self, event, text)
-            status = await child.process.wait()
-            return ready_at, "was killed for being frozen" if frost.done() else describe_exit(
-                status
-            )
+            ending = describe_exit(await child.process.wait())
+            return ready_at, "was killed for being frozen" if frost.done() else ending
         finally:
             frost.cancel()
 
@@ -65,23 +70,10 @@ class Keeper:
             seconds = seconds + 1 if self.child.is_frozen else 0
         self.child.send(signal.SIGKILL)
 
-    async def _restart(self, ending: str) -> bool:
-        if self.restarts:
-            pause = PAUSES[min(self._failures, len(PAUSES) - 1)]
-            self._failures += 1
-            log.error("%s %s; it starts again in %d s", self.name, ending, pause)
-            await asyncio.sleep(pause)
-        if not self.restarts:
-            return False
-        try:
-            self.child = await self._start()
-        except (StartupError, OSError) as error:
-            log.error("%s: %s", self.name, error)
-            return False
-        return True
-
 
 def describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed, perhaps for lack of memory"
-    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with {status}"

@@ -15,10 +15,12 @@ from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
 from baton.config.host import is_wildcard, join_address, listen
 from baton.config.settings import Role, Settings
-from baton.config.tls import Certificates
+from baton.config.tls import SERVICE_NAME, Certificates
 
-# What a call on a broken stream raises. A write to one that has already ended is the second.
-BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
+# What a call on a broken stream raises. A write to one that has already ended is the second, and a
+# call on a closed channel the third.
+BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError, grpc.aio.UsageError)
+CLOSE_SECONDS = 86400
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # From a method's path and a call's metadata, why it may not be made.
@@ -26,8 +28,6 @@ Guard = Callable[[str, Mapping[str, Any]], tuple[grpc.StatusCode, str] | None]
 
 OPEN_SERVICES = "/grpc.health.v1.Health/", "/grpc.reflection."
 CREDENTIAL = "baton-credential"
-# Addresses come and go, so every service's certificate is for this name.
-SERVICE_NAME = "baton"
 
 # Most messages are a few bytes. gRPC would answer each with a ping, to measure the window that the
 # link needs; this one is ample, and fixed.
@@ -57,7 +57,10 @@ class Channel:
     def __init__(self, address: str, trust: Trust) -> None:
         self._channel = open_channel(address, trust.certificates)
         self._metadata = ((CREDENTIAL, trust.sign("call")),)
-        self.close = self._channel.close
+
+    async def close(self) -> None:
+        """After its calls have ended. A task would take a call's cancellation for its own."""
+        await self._channel.close(grace=CLOSE_SECONDS)
 
     def stub(self, kind: Callable[[Any], Any]) -> Any:
         stub = kind(self._channel)

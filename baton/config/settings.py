@@ -287,7 +287,7 @@ class LimitFlags:
         NOT_NEGATIVE,
     )
     first_token_timeout: float | None = flag(
-        None, "Seconds after which a request that has not begun gets a 503.", POSITIVE
+        None, "Seconds after which a request with no token yet gets a 503.", POSITIVE
     )
     request_timeout: float | None = flag(
         None, "Seconds after which an unfinished request gets a 504.", POSITIVE

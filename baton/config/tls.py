@@ -1,5 +1,6 @@
 """Certificates and keys from the flags, tried when they are read."""
 
+import contextlib
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,9 @@ from typing import NoReturn, Self
 
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
+
+# Addresses come and go, so every service's certificate is for this name.
+SERVICE_NAME = "baton"
 
 
 @dataclass(frozen=True)
@@ -58,4 +62,23 @@ def cluster_certificates(settings: Settings) -> Certificates | None:
     files = settings.cluster_certfile, settings.cluster_keyfile, settings.cluster_ca_certs
     if any(files) and not settings.cluster_ca_certs:
         raise StartupError("TLS between services is mutual, so it needs --cluster-ca-certs")
-    return Certificates.read("--cluster", *files)
+    if certificates := Certificates.read("--cluster", *files):
+        try:
+            greet_oneself(certificates.context, *map(str, files))
+        except ssl.SSLError as error:
+            raise StartupError(
+                f"--cluster-certfile must be in date, for the DNS name {SERVICE_NAME}, and signed "
+                f"by one of --cluster-ca-certs: {error.strerror}"
+            ) from None
+    return certificates
+
+
+def greet_oneself(server: ssl.SSLContext, chain: str, key: str, ca: str) -> None:
+    """The handshake that two services will make, in memory."""
+    client, there, back = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO(), ssl.MemoryBIO()
+    client.load_cert_chain(chain, key)
+    client.load_verify_locations(ca)
+    caller = client.wrap_bio(back, there, server_hostname=SERVICE_NAME)
+    for side in (caller, server.wrap_bio(there, back, server_side=True)) * 3:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            side.do_handshake()

@@ -43,7 +43,7 @@ class Job:
     @property
     def is_new(self) -> bool:
         """Whether it has had no seat, here or on a worker that was lost."""
-        return not (self.admissions or self.request.output or self.request.alone)
+        return not (self.admissions or self.request.output)
 
     @property
     def reusable_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """The jobs that wait for a seat: by priority, then by the policy, and none for ever."""
 
+import math
 import random
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict, defaultdict
@@ -102,7 +103,7 @@ class Queue:
         self._numbers = count()
         self._since: OrderedDict[Job, float] = OrderedDict()
         # A job's priority, whether it is new, and its number.
-        self._ranks: dict[Job, tuple[int, bool, int]] = {}
+        self._ranks: dict[Job, tuple[float, bool, int]] = {}
         self._ranked: list[Job] = []
         # The head of `_ranked` in the policy's order, until a job comes or goes.
         self._window: list[Job] | None = None
@@ -120,7 +121,9 @@ class Queue:
         if not job.admissions:
             job.number = next(self._numbers)
         self._since[job] = self._clock()
-        self._ranks[job] = -job.request.priority, job.is_new, job.number
+        # A suspect that waited would be blamed for what others do meanwhile.
+        urgency = math.inf if job.alone else job.request.priority
+        self._ranks[job] = -urgency, job.is_new, job.number
         insort(self._ranked, job, key=self._ranks.__getitem__)
         self._window = None
 

@@ -67,7 +67,7 @@ class Request:
     peer_new_tokens: int = 0
     # Without this it ends with the pages that it could load.
     computes: bool = True
-    # From its seat to its first output, steps hold nothing else.
+    # It gets a seat at once, and until its first output, steps hold nothing else.
     alone: bool = False
 
 

@@ -139,7 +139,8 @@ class Scheduler:
         if self._displaced:
             self._send_back_displaced()
         order, paging = self.waiting.order, self.paging
-        if not self.waiting or not (self._free_seats or order.priorities):
+        first = next(iter(self.waiting), None)
+        if not first or not (self._free_seats or order.priorities or first.alone):
             return []
         # Those that wait for pages take no steps, and so must hold up nobody.
         prompts = (
@@ -149,7 +150,7 @@ class Scheduler:
         for job in self.waiting.in_order(self.running.values()):
             is_overdue, priority = job is self.waiting.overdue, job.request.priority
             ahead = sum(j.backlog for j in prompts if j.request.priority >= priority)
-            if ahead >= most and job.request.computes and not is_overdue:
+            if ahead >= most and job.request.computes and not (is_overdue or job.alone):
                 break
             if paging.pages_for(len(job.tokens)) > paging.usable or paging.awaits(job):
                 continue
@@ -162,7 +163,7 @@ class Scheduler:
                 self.waiting.defer_overdue()
             if not fits and is_overdue:  # The next may not pass it, but may displace others.
                 overdue_waits = True
-            elif not fits or overdue_waits or self.is_saving(claim.new):
+            elif not fits or (overdue_waits and not job.alone) or self.is_saving(claim.new):
                 break
             else:
                 self.waiting.count_seat(job)
@@ -176,12 +177,12 @@ class Scheduler:
     def _displace_for(self, job: Job, lacking: int) -> bool:
         """Picks the least urgent jobs that free a seat and the lacking pages, if there are any."""
         order = self.waiting.order
-        if self._displaced or not order.priorities or not job.request.computes:
+        if self._displaced or not (order.priorities or job.alone) or not job.request.computes:
             return False
         chosen = []
         for victim in self._victims():
             gap = job.request.priority - victim.request.priority
-            if victim.aged or gap <= order.preemption_gap:
+            if victim.alone or (not job.alone and (victim.aged or gap <= order.preemption_gap)):
                 break
             chosen.append(victim)
             lacking -= 1 + sum(page.holders == 1 for page in victim.pages)

@@ -120,11 +120,18 @@ class Worker(Member):
         return scheduler.counts.steps if scheduler.in_flight else None
 
     async def trouble(self) -> str:
-        paging, waited = self.engine.scheduler.paging, 0
+        waited = 0
         while waited <= self.fills.timeout:
             await asyncio.sleep(1)
-            waited = waited + 1 if paging.quarantined * 4 >= paging.cache.capacity else 0
-        return "a quarter of the pool is in quarantine for peers that do not answer"
+            waited = waited + 1 if self._quarantine_hurts() else 0
+        return "pages that it needs are in quarantine for peers that do not answer"
+
+    def _quarantine_hurts(self) -> bool:
+        paging, waiting = self.engine.scheduler.paging, self.engine.scheduler.waiting
+        if not paging.quarantined:
+            return False
+        starves = any(paging.pages_for(len(job.tokens)) > paging.usable for job in waiting)
+        return starves or paging.quarantined * 4 >= paging.cache.capacity
 
     def leave(self) -> None:
         super().leave()

@@ -13,6 +13,7 @@ from baton.services.router.admission import check_ids
 from baton.services.router.dispatcher import Dispatcher
 from baton.services.router.errors import RequestError, unavailable
 from baton.services.router.fleet.decode import DecodeLink
+from baton.services.router.fleet.post import SUSPECT_DEATHS
 from baton.services.router.placement.board import Want
 from baton.services.router.request import Chat, Prompt
 from baton.services.router.submission import short_key
@@ -20,7 +21,7 @@ from baton.services.router.submission import short_key
 log = logging.getLogger(__name__)
 
 RELEASE_SECONDS = 5.0
-# Workers that are asked, if each is lost or has no room for the pin.
+# Workers that are asked whether they have room for a pin.
 MOST_TRIES = 8
 STATUSES = {grpc.StatusCode.RESOURCE_EXHAUSTED: 429, grpc.StatusCode.INVALID_ARGUMENT: 400}
 
@@ -67,10 +68,10 @@ class Contexts:
         if seconds and await self.release(context, seconds):
             return Reuse(device_tokens=len(context.tokens))
         want = Want(context.hashes, len(context.tokens), 0, short_key(context.routing_key))
-        tried: set[str] = set()
-        await self._roster.decode_post.wait()
-        while True:
-            decode, sources, booking = self._dispatcher.place(want)
+        full, deaths, post = set[str](), 0, self._roster.decode_post
+        failure = post.vacancy
+        while among := {link.id for link in await post.wait()} - full:
+            decode, sources, booking = self._dispatcher.place(want._replace(among=among))
             request = KeepRequest(
                 token_ids=context.tokens,
                 cache_salt=context.salt,
@@ -83,13 +84,17 @@ class Contexts:
                 return Reuse.of((await decode.stub.Keep(request)).reuse)
             except grpc.aio.AioRpcError as error:
                 status = STATUSES.get(error.code(), 503)
-                tried.add(decode.id)
-                want = want._replace(among={link.id for link in self._roster.decodes} - tried)
-                if status == 400 or not want.among or len(tried) >= MOST_TRIES:
-                    problem = f"{decode.id}: {describe_failure(error)}"
-                    raise RequestError(None, problem, status) from None
+                failure = RequestError(None, f"{decode.id}: {describe_failure(error)}", status)
             finally:
                 booking.end()
+            if status == 429:
+                full.add(decode.id)
+            elif status == 503:
+                deaths += 1
+                await decode.answers()  # Or it could be chosen again before its loss is known.
+            if status == 400 or len(full) >= MOST_TRIES or deaths >= SUSPECT_DEATHS:
+                break
+        raise failure
 
     async def release(self, context: Context, after_seconds: float = 0) -> bool:
         """False if it has no pin."""

@@ -28,7 +28,7 @@ class Decoders:
 
     failover: Failover[DecodeLink]
     place: Callable[[Want], tuple[DecodeLink, list[Source], Booking]]
-    page_hashes: Callable[[Sequence[int], str], list[bytes]]
+    page_hashes: Callable[[Sequence[int], str, Sequence[bytes]], list[bytes]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Decoding(Errand[DecodeLink]):
         submit, want = self._write_submit(), self._task.want
         if self._tokens:
             tokens = [*submit.prompt_ids, *self._tokens]
-            hashes = self._decoders.page_hashes(tokens[:-1], submit.cache_salt)
+            hashes = self._decoders.page_hashes(tokens[:-1], submit.cache_salt, want.hashes)
             want = Want(hashes, len(tokens), want.new_tokens - len(self._tokens), want.routing_key)
         if self.is_suspect:
             want = want._replace(among={link.id for link in links})

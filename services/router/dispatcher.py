@@ -52,8 +52,8 @@ class Dispatcher:
         admission = Admission(self.settings, self.roster.standard.model, length)
         call = self._register(requests, admission)
         try:
-            with self._overload.deadlines(call) as in_time:
-                async with in_time():
+            with self._overload.deadlines(call):
+                async with self._overload.in_time():
                     prompts = await in_turns(encode(each.prompt, length) for each in requests)
                 admitted = [
                     admission.admit(first.request, first.sampling, ids)
@@ -67,6 +67,17 @@ class Dispatcher:
         finally:
             for generation in call.generations:
                 generation.fail("the client left", status=None)
+
+    @contextlib.asynccontextmanager
+    async def chore(self) -> AsyncIterator[None]:
+        """Other work for a client counts as one answer, for the queue's cap and the deadlines."""
+        self._overload.check_room(self.unfinished, 1, self.roster.decodes)
+        self.unfinished += 1
+        try:
+            async with self._overload.in_time():
+                yield
+        finally:
+            self.unfinished -= 1
 
     def abort(self, rid_prefix: str) -> None:
         for generation in list(itertools.chain(*self.running.values())):

@@ -6,11 +6,11 @@ from typing import Protocol
 
 from baton.engine.request import Reuse
 from baton.protos import decode_pb2, generation_pb2, tokenizer_pb2
-from baton.services.router.decoding import ATTEMPTS, Decoding
+from baton.services.router.decoding import Decoding
 from baton.services.router.failover import Failover
 from baton.services.router.fleet.tokenizer import TokenizerLink, Vocabulary
 from baton.services.router.request import Chunk, Finish, Position, Request, Sampling
-from baton.services.router.watching import Watching
+from baton.services.router.watching import KEYS, Watching
 from baton.text import TextStream
 
 # A character has at most four bytes, so at most three tokens of the prompt can be its start.
@@ -55,7 +55,7 @@ class Generation:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether no worker has begun it."""
+        """Whether no worker has given it a result."""
         return not self._decoding.has_begun if self._decoding else not self.prompt_ids
 
     def start(
@@ -69,7 +69,7 @@ class Generation:
         sampling, context = self.sampling, prompt_ids[-CONTEXT_TOKENS:]
         if sampling.stop_strings:
             options = tokenizer_pb2.OpenOutput(
-                key=next(ATTEMPTS),
+                key=next(KEYS),
                 context=context,
                 stop=sampling.stop_strings,
                 min_tokens=sampling.min_new_tokens,

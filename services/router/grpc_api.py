@@ -65,9 +65,8 @@ def guard(
 
 def status_of(error: RequestError) -> tuple[grpc.StatusCode, str]:
     # A status has little room, and a character can take twelve bytes there.
-    return CODES.get(error.status, grpc.StatusCode.INVALID_ARGUMENT), str(error.renamed(NAMES))[
-        :500
-    ]
+    message = str(error.renamed(NAMES))[:500]
+    return CODES.get(error.status, grpc.StatusCode.INVALID_ARGUMENT), message
 
 
 class RouterService(RouterServicer):
@@ -77,7 +76,8 @@ class RouterService(RouterServicer):
     @contextlib.asynccontextmanager
     async def _door(self, context: Context) -> AsyncIterator[None]:
         try:
-            yield
+            with self._router.attending():
+                yield
         except RequestError as error:
             await context.abort(*status_of(error))
 
@@ -98,11 +98,11 @@ class RouterService(RouterServicer):
                     raise RequestError(None, problem, 504) from None
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> TokenIds:
-        async with self._door(context):
+        async with self._door(context), self._router.dispatcher.chore():
             return TokenIds(ids=await self._router.tokenize(read_prompt(self._router, message)))
 
     async def Detokenize(self, message: TokenIds, context: Context) -> pb.Text:
-        async with self._door(context):
+        async with self._door(context), self._router.dispatcher.chore():
             return pb.Text(text=await self._router.detokenize("ids", list(message.ids), True))
 
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:

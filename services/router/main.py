@@ -66,7 +66,7 @@ async def main(settings: Settings) -> None:
         router.phase = "draining"
         await rpc.set_serving(False)
         if received == signal.SIGTERM:
-            await first_of(router.wait_until_idle(settings.drain_timeout), signals.get())
+            await first_of(router.drain(), signals.get())
         router.dispatcher.fail_all("the server is shutting down")
         await asyncio.gather(http.cleanup(), rpc.stop(CLOSE_SECONDS))
         roster.cancel()

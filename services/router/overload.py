@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import NamedTuple
 
 from baton.config.settings import Settings
@@ -45,11 +44,20 @@ class Overload:
         self._shed.labels("queue_full").inc(new)
         raise unavailable(f"the request queue is full (--max-queued-requests {most})")
 
+    @contextlib.asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        """For work that has no answers yet, or never will."""
+        first = self._deadlines[0] if self._deadlines else None
+        try:
+            async with asyncio.timeout(first.seconds if first else None):
+                yield
+        except TimeoutError:
+            assert first
+            raise RequestError(None, first.message, first.status) from None
+
     @contextlib.contextmanager
-    def deadlines(self, call: Call) -> Iterator[Callable[[], AbstractAsyncContextManager[None]]]:
-        """Ends the call's answers when they are late. Yields a guard for the wait for prompts."""
-        loop = asyncio.get_running_loop()
-        began, deadlines = loop.time(), [] if call.is_probe else self._deadlines
+    def deadlines(self, call: Call) -> Iterator[None]:
+        """Ends the call's answers when they are late."""
 
         def expire(deadline: Deadline) -> None:
             for generation in call.generations:
@@ -57,17 +65,10 @@ class Overload:
                     self._shed.labels(deadline.name).inc()
                     generation.fail(deadline.message, deadline.status)
 
-        @contextlib.asynccontextmanager
-        async def in_time() -> AsyncIterator[None]:
-            try:
-                async with asyncio.timeout_at(began + deadlines[0].seconds if deadlines else None):
-                    yield
-            except TimeoutError:
-                raise RequestError(None, deadlines[0].message, deadlines[0].status) from None
-
-        timers = [loop.call_at(began + each.seconds, expire, each) for each in deadlines]
+        loop, deadlines = asyncio.get_running_loop(), [] if call.is_probe else self._deadlines
+        timers = [loop.call_later(each.seconds, expire, each) for each in deadlines]
         try:
-            yield in_time
+            yield
         finally:
             for timer in timers:
                 timer.cancel()

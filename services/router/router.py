@@ -1,11 +1,13 @@
 """The router as its doors see it: its state, its health, and the calls that act on the cluster."""
 
 import asyncio
+import contextlib
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal
 
 from baton.cluster.rpc import BROKEN, describe_failure
@@ -36,6 +38,7 @@ class Router:
         self.roster = Roster(settings, clock)
         self.dispatcher = Dispatcher(settings, self.roster, clock)
         self.contexts = Contexts(self.dispatcher)
+        self._clients = 0
 
     @property
     def staffed(self) -> bool:
@@ -119,12 +122,25 @@ class Router:
         async with self.dispatcher.call([request]) as call:
             await call.wait()
 
-    async def wait_until_idle(self, timeout: float) -> bool:
-        """Probes do not count."""
-        deadline, running = self._clock() + timeout, self.dispatcher.running
-        while not all(
-            answer.request.is_probe for answers in running.values() for answer in answers
-        ):
+    @contextlib.contextmanager
+    def attending(self) -> Iterator[None]:
+        """Around a client's call, until its last byte is written. A drain waits for these."""
+        self._clients += (counts := self.phase == "serving")
+        try:
+            yield
+        finally:
+            self._clients -= counts
+
+    async def drain(self) -> None:
+        await self._wait_for(lambda: not self._clients, self.settings.drain_timeout)
+
+    def _is_idle(self) -> bool:
+        answers = chain.from_iterable(self.dispatcher.running.values())
+        return all(answer.request.is_probe for answer in answers)
+
+    async def _wait_for(self, condition: Callable[[], bool], timeout: float) -> bool:
+        deadline = self._clock() + timeout
+        while not condition():
             if self._clock() >= deadline:
                 return False
             await asyncio.sleep(POLL_SECONDS)
@@ -139,7 +155,7 @@ class Router:
                 raise RequestError(None, f"{link.id}: {describe_failure(error)}") from None
             self.roster.board.index.forget_guesses(link.id)
 
-        if not await self.wait_until_idle(timeout):
+        if not await self._wait_for(self._is_idle, timeout):
             raise RequestError(None, "requests are running; wait for them with ?timeout=SECONDS")
         await asyncio.gather(*map(flush, self.roster.workers.values()))
 

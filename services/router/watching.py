@@ -1,5 +1,6 @@
 """The text of an answer with stop strings, which a tokenizer makes. Any can take it up."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ from baton.protos.tokenizer_pb2 import OpenOutput, StopMatch
 from baton.services.router.failover import Errand, Fail, Failover
 from baton.services.router.fleet.tokenizer import TokenizerLink, least_busy
 from baton.services.router.request import Chunk, Finish
+
+KEYS = itertools.count(1)
 
 
 class Watching(Errand[TokenizerLink]):

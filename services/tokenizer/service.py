@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
@@ -17,7 +16,6 @@ from baton.services.tokenizer.pieces import read_pieces
 
 T = TypeVar("T")
 
-HUGE_BYTES = 256 << 10
 # For each token that may be wanted. Text has about four.
 CHARACTERS_AT_FIRST = 8
 # Cutting a text may change this many tokens before the cut.
@@ -52,8 +50,6 @@ class TokenizerService(TokenizerServicer):
             tokenizer_path=path,
             has_chat_template=self._chat is not None,
         )
-        # On threads, a prompt holds up no stream; and on threads of their own, huge ones no other.
-        self._usual, self._huge = ThreadPoolExecutor(), ThreadPoolExecutor(1)
         self._calls = 0
         # Each router's running outputs.
         self._streams: dict[Context, dict[int, OutputText]] = {}
@@ -63,10 +59,10 @@ class TokenizerService(TokenizerServicer):
         return bool(self._calls) or any(self._streams.values())
 
     async def _aside(self, work: Callable[[Any], T], request: Any) -> T:
-        threads = self._huge if request.ByteSize() > HUGE_BYTES else self._usual
+        """On a thread, so that a long prompt holds up no stream."""
         self._calls += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, work, request)
+            return await asyncio.to_thread(work, request)
         finally:
             self._calls -= 1
 

@@ -8,10 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 
+from baton.cli.restarts import describe_exit
 from baton.cli.topology import plan_services, settle
 from baton.config.settings import Settings
 from tests.rig.servers import BATON, Server, free_port, generate_body, wait_for
@@ -182,6 +184,21 @@ def test_sigterm_drains_up_to_its_deadline(scripted_model):
         assert "shutting down" in endless.text[-300:]
         assert server.process.wait(15) == 0
         assert_gone(children)
+
+
+def test_a_drain_waits_for_a_client_that_is_still_reading(scripted_model):
+    """Cumulative events add up to far more than the sockets hold."""
+    with Server.launch(scripted_model, "--prefill-workers 0") as server:
+        body = generate_body("x", {"max_new_tokens": 1800, "ignore_eos": True}, stream=True)
+        reply = server.post("/generate", body, stream=True)
+        wait_for(lambda: server.metric("sglang:num_requests_total"))
+        server.process.terminate()
+        time.sleep(3)
+        assert reply.text.count("data: ") == 1801 and server.process.wait(15) == 0
+
+
+def test_any_end_of_a_child_has_a_description():
+    assert all(describe_exit(status) for status in range(1 - signal.NSIG, 256))
 
 
 @pytest.mark.slow

@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import psutil
 import pytest
@@ -66,9 +66,9 @@ def wait_until_whole(server, count):
 
 
 def stream(server, sampling, midway=lambda: None):
-    """Each event's text, ids and logprobs; and the longest wait for one."""
+    """Each event's text, ids and logprobs."""
     body = generate_body(token_ids(100, seed=1), sampling, stream=True, return_logprob=True)
-    seen, times = [], []
+    seen = []
     for line in server.post("/generate", body, stream=True).iter_lines():
         if line.startswith(b"data: {"):
             meta = (event := json.loads(line[6:]))["meta_info"]
@@ -76,8 +76,7 @@ def stream(server, sampling, midway=lambda: None):
             seen.append((event["text"], event["output_ids"], *map(meta.get, keys)))
             if len(seen) == 1:
                 midway()
-            times.append(time.monotonic())
-    return seen, max(later - earlier for earlier, later in pairwise(times))
+    return seen
 
 
 def signal_the_busy(server, role, number):
@@ -96,22 +95,22 @@ def signal_the_busy(server, role, number):
 )
 def test_a_stream_is_the_same_whatever_ends_midway(server, role, number, cause):
     sampling = LONG | {"stop": "never said", "frequency_penalty": 0.1}
-    expected, _ = stream(server, sampling)
+    expected = stream(server, sampling)
     with server.counting() as grown:
-        seen, _ = stream(server, sampling, lambda: signal_the_busy(server, role, number))
+        seen = stream(server, sampling, lambda: signal_the_busy(server, role, number))
         assert seen == expected
         assert grown(FAILOVERS, role=role, cause=cause) == 1
         wait_for(lambda: grown("baton:services_lost_total", role=role))
 
 
 def test_a_frozen_worker_is_left_and_then_replaced(server):
-    expected, _ = stream(server, LONG)
+    expected = stream(server, LONG)
     frozen = []
-    seen, stall = stream(
+    seen = stream(
         server, LONG, lambda: frozen.append(signal_the_busy(server, "decode", signal.SIGSTOP))
     )
-    assert seen == expected and stall > 2
-    assert f"lost {frozen[0]['id']}" in server.log
+    assert seen == expected
+    assert re.search(f"lost {frozen[0]['id']}: .*ping timeout", server.log)
     server.wait_for_log("was killed for being frozen")
 
 
@@ -138,7 +137,7 @@ def test_redis_and_the_router_are_started_again(server):
 def test_only_the_request_that_kills_workers_fails(tiny, environment):
     flags = "--prefill-workers 0 --context-length 8192 --incremental-streaming-output"
     with Server.launch(tiny, flags, environment) as server, ThreadPoolExecutor() as beside:
-        expected, _ = stream(server, LONG)
+        expected = stream(server, LONG)
         poison, replies = generate_body([1], {"sampling_seed": KILLS}), []
 
         def midway():
@@ -147,7 +146,7 @@ def test_only_the_request_that_kills_workers_fails(tiny, environment):
             # It waits with them, and so is there when the next worker dies.
             replies.append(beside.submit(server.post, "/generate", generate_body([2])))
 
-        assert stream(server, LONG, midway)[0] == expected
+        assert stream(server, LONG, midway) == expected
         killer, bystander = (reply.result() for reply in replies)
         assert (killer.status_code, bystander.status_code) == (500, 200)
         assert "each decode worker that took this request died" in killer.text

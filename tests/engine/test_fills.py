@@ -242,17 +242,19 @@ async def test_a_quarantine_ends_with_its_sender_even_if_nobody_reaps_it(tiny):
         await settle(prefill.engine)
 
 
+@pytest.mark.parametrize(("pool", "then"), [(128, 1), (192, 180)])
 @in_loop
-async def test_a_worker_whose_quarantine_stays_large_asks_for_a_new_start(tiny):
+async def test_a_quarantine_that_is_large_or_starves_a_request_asks_for_a_restart(tiny, pool, then):
     async with (
         worker("prefill", tiny, **FLAGS) as prefill,
-        worker("decode", tiny, fill_timeout=1, max_total_tokens=128, **FLAGS) as decode,
+        worker("decode", tiny, fill_timeout=1, max_total_tokens=pool, **FLAGS) as decode,
     ):
         trouble, (gate, _) = asyncio.create_task(decode.trouble()), hold_back_writes(prefill, 0)
-        await asyncio.sleep(2.2)
-        assert not trouble.done()
         await ask(decode, prefill, Request(PROMPT[:40], 1))
-        assert "a quarter of the pool is in quarantine" in await trouble
+        await asyncio.sleep(3)
+        assert trouble.done() == (pool == 128)
+        decode.engine.submit(Request(PROMPT[:then], 1))
+        assert "in quarantine" in await trouble
         gate.set()
         await settle(decode.engine)
 

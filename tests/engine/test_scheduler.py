@@ -153,3 +153,18 @@ def test_a_resumed_request_goes_before_new_ones():
     new, resumed = world.add(Request([1], 5)), world.add(Request([2], 5, output=[3]))
     world.launch()
     assert (new.seat, resumed.seat) == (None, 0)
+
+
+@pytest.mark.parametrize("order", [Order(), Order("lpm", priorities=True)])
+@pytest.mark.parametrize("room", [{"seats": 1}, {"pages": 12}])
+def test_a_suspect_waits_for_nobody(order, room):
+    world = World(order=order, **room)
+    others = [world.add(Request([n] * 28, 20, priority=99)) for n in range(2)]
+    for _ in range(3):
+        world.launch(), world.land()
+    suspect, before = world.add(Request([5] * 30, 5, alone=True)), len(world.outputs[others[0]])
+    while not world.outputs[suspect]:
+        world.launch(), world.land()
+    assert (len(world.outputs[others[0]]), others[0].reuse.preemptions) == (before, 1)
+    world.finish()
+    assert all(world.outputs[job] == expected_output(job.request) for job in [*others, suspect])

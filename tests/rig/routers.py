@@ -40,6 +40,7 @@ class Fuse:
                     await context.write(message)
 
             serving = asyncio.create_task(serve(requests, mock.AsyncMock(write=write)))
+            serving.add_done_callback(lambda _: blown.set())
             try:
                 await blown.wait()
             finally:

@@ -13,6 +13,7 @@ from baton.protos.member_pb2 import Description, Status, WorkerInfo
 from baton.protos.member_pb2_grpc import MemberStub
 
 RETRY_SECONDS = 0.2
+CHECK_SECONDS = 0.5
 
 
 class Link:
@@ -40,10 +41,12 @@ class Link:
         """Waits until it has, or is dead."""
         while self.state != "dead":
             try:
-                await self.channel.stub(HealthStub).Check(HealthCheckRequest())
+                await self.channel.stub(HealthStub).Check(
+                    HealthCheckRequest(), timeout=CHECK_SECONDS
+                )
                 return True
             except BROKEN:
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS / 4)
         return False
 
     async def follow(self, watch: Any, on_status: Callable[["Link"], None]) -> None:

@@ -70,8 +70,10 @@ class Roster:
     def decodes(self) -> list[DecodeLink]:
         return self.decode_post.links
 
-    def page_hashes(self, tokens: Sequence[int], salt: str) -> list[bytes]:
-        return self._hasher.extend([], tokens, salt) if self._hasher else []
+    def page_hashes(
+        self, tokens: Sequence[int], salt: str, known: Sequence[bytes] = ()
+    ) -> list[bytes]:
+        return self._hasher.extend([*known], tokens, salt) if self._hasher else []
 
     async def run(self) -> None:
         async with self._tasks:

@@ -1,6 +1,7 @@
 """Calls to a tokenizer. The tokens of all running outputs travel in batches, on one stream."""
 
 import asyncio
+import contextlib
 import json
 from collections import deque
 from collections.abc import Awaitable, Iterator, Sequence
@@ -21,6 +22,8 @@ T = TypeVar("T")
 # A gRPC server cancels calls when too many wait. One client's batch gets a share of these.
 OPEN_CALLS = 64
 OPEN_CALLS_OF_A_BATCH = 8
+# Such calls go one at a time, which leaves the tokenizer threads for the others.
+HUGE_BYTES = 256 << 10
 LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 CHOICES = count(1)
 
@@ -54,7 +57,7 @@ class TokenizerLink(Link):
         self.last_chosen = 0
         self._readers: dict[int, Reader] = {}
         self._calls = asyncio.Semaphore(OPEN_CALLS)
-        self._filled = asyncio.Event()
+        self._huge_call, self._filled = asyncio.Lock(), asyncio.Event()
         # The next batch's columns. A message is much slower to append to than a list.
         self._feeds: list[tuple[int, int, bool]] = []
         self._ids: list[int] = []
@@ -128,7 +131,10 @@ class TokenizerLink(Link):
 
     async def _ask(self, method: Any, request: Any) -> Any:
         try:
-            async with self._calls:
+            is_huge = request.ByteSize() > HUGE_BYTES
+            async with self._huge_call if is_huge else contextlib.nullcontext(), self._calls:
+                if self.state == "dead":  # While this call waited for its turn.
+                    raise ConnectionError(self.reason)
                 return await method(request)
         except grpc.aio.AioRpcError as error:
             if error.code() in LOST:

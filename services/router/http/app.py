@@ -1,5 +1,6 @@
 """The route table: who may call what, and in which shape errors go back."""
 
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class Route:
     paths: str
     handler: Handler
     level: Level = Level.NORMAL
+    # Work for other services, though not an answer.
+    is_chore: bool = False
 
 
 ROUTES = (
@@ -34,10 +37,10 @@ ROUTES = (
     Route("POST", "/v1/chat/completions", chat.complete),
     Route("GET", "/v1/models", control.models),
     Route("GET", "/v1/models/{id:.+}", control.model),
-    Route("POST", "/tokenize /v1/tokenize", tokens.tokenize),
-    Route("POST", "/detokenize /v1/detokenize", tokens.detokenize),
-    Route("POST", "/cache/pin", cache.pin),
-    Route("POST", "/cache/prefetch", cache.prefetch),
+    Route("POST", "/tokenize /v1/tokenize", tokens.tokenize, is_chore=True),
+    Route("POST", "/detokenize /v1/detokenize", tokens.detokenize, is_chore=True),
+    Route("POST", "/cache/pin", cache.pin, is_chore=True),
+    Route("POST", "/cache/prefetch", cache.prefetch, is_chore=True),
     Route("POST", "/cache/release", cache.release),
     Route("GET", "/model_info /get_model_info", control.model_info),
     Route("GET", "/server_info /get_server_info", control.server_info),
@@ -66,7 +69,15 @@ def make_app(router: Router) -> web.Application:
 
     async def enter(request: web.Request) -> web.StreamResponse:
         route = routes[request.match_info.route]
-        return await route.handler(router, request)
+        if route.level is not Level.NORMAL:
+            return await route.handler(router, request)
+        with router.attending():
+            async with router.dispatcher.chore() if route.is_chore else contextlib.nullcontext():
+                response = await route.handler(router, request)
+            with contextlib.suppress(ConnectionError):  # The client has left.
+                await response.prepare(request)
+                await response.write_eof()
+            return response
 
     async def refuse(request: web.Request) -> web.StreamResponse:
         methods = {r.method for r in routes if r.resource and r.resource.canonical == request.path}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import threading
 import uuid
 from dataclasses import replace
 
@@ -227,3 +228,42 @@ async def test_an_answer_that_nobody_reads_pauses_and_then_goes_on_unchanged(tin
             await settle(worker.engine)
             assert len(call.generations[0].answer.token_ids) == BACKLOG + 3
             assert [chunk async for chunk in call.chunks()] == expected
+
+
+@in_loop
+async def test_a_prefetch_goes_on_at_another_worker(tiny):
+    async with (
+        decode_worker(tiny) as first,
+        decode_worker(tiny) as second,
+        router_of(first, second, **IDS_ONLY) as router,
+    ):
+        context = await router.contexts.read(token_ids(1000, seed=4), "", "", None)
+        keeping, workers = asyncio.create_task(router.contexts.keep(context, 0)), [first, second]
+        for each in workers:  # Neither can finish.
+            each.engine.scheduler.plan = lambda: None
+        await eventually(lambda: first.is_busy() or second.is_busy())
+        spared, doomed = sorted(workers, key=lambda each: each.is_busy())
+        del spared.engine.scheduler.plan
+        await doomed.server.stop()
+        await keeping
+        assert computed(spared) == 992
+
+
+@in_loop
+async def test_a_call_outlives_the_routers_interest_in_its_service(tiny):
+    """Closing a channel cancels its calls, which their tasks would take for their own end."""
+    async with (
+        decode_worker(tiny) as worker,
+        tokenizer(tiny) as texts,
+        router_of(worker, texts) as router,
+    ):
+        gate, encode = threading.Event(), texts.service.encode
+        texts.service.encode = lambda asked: gate.wait(30) and encode(asked)
+        encoding = asyncio.create_task(router.tokenize("abc"))
+        await eventually(lambda: texts.service.is_busy)
+        # As when it is lost while Redis starts again, and so does not list it.
+        router.roster._given.remove(texts.address)
+        router.roster.tokenizers[0].feed(0, [], last=False)  # An unknown output ends its stream.
+        await eventually(lambda: texts.address not in router.roster.links)
+        gate.set()
+        assert len(await encoding) == 3

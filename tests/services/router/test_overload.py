@@ -1,10 +1,11 @@
 """Too many requests, too large ones, and clients that stall."""
 
+import contextlib
 import json
+import select
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -24,7 +25,7 @@ SHED = "baton:requests_shed_total"
 @pytest.fixture(scope="module")
 def running(scripted_model):
     flags = """--prefill-workers 0 --context-length 1000000 --max-running-requests 2
-        --max-queued-requests 2 --first-token-timeout 3 --request-timeout 12 --client-timeout 2
+        --max-queued-requests 2 --first-token-timeout 7 --request-timeout 12 --client-timeout 2
         --max-body-mb 1 --max-json-depth 6 --max-batch-answers 6 --max-n 5 --max-stop-strings 2
         --max-extra-logprobs 10"""
     with Server.launch(scripted_model, flags) as server:
@@ -102,9 +103,10 @@ def test_a_full_queue_refuses_and_deadlines_empty_it(limited):
         for count in range(1, 5):
             replies.append(pool.submit(limited.post, "/generate", generate_body("x", ENDLESS)))
             wait_for(lambda count=count: unfinished() == count)
-        for path, body in (("/generate", {"text": "x"}), ("/v1/completions", {"prompt": "x"})):
+        for path in ("/generate", "/v1/completions", "/cache/prefetch", "/tokenize"):
             for stream in (False, True):
-                reply = limited.post(path, body | {"stream": stream})
+                body = {"text" if path == "/generate" else "prompt": "x", "stream": stream}
+                reply = limited.post(path, body)
                 assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
                 assert reply.json()["code"] == 503 and "queue is full" in reply.json()["message"]
         with Client(limited.grpc) as client, pytest.raises(grpc.RpcError) as refusal:
@@ -115,9 +117,9 @@ def test_a_full_queue_refuses_and_deadlines_empty_it(limited):
         replies = [reply.result() for reply in replies]
         assert [reply.status_code for reply in replies] == [504, 504, 503, 503]
         assert "--request-timeout (12 s)" in replies[0].text
-        assert "--first-token-timeout (3 s)" in replies[3].text
+        assert "--first-token-timeout (7 s)" in replies[3].text
         reasons = "queue_full", "first_token_timeout", "request_timeout"
-        assert [grown(SHED, reason=reason) for reason in reasons] == [5, 2, 2]
+        assert [grown(SHED, reason=reason) for reason in reasons] == [9, 2, 2]
         assert grown("baton:services_lost_total") == 0
 
 
@@ -130,11 +132,12 @@ def test_a_grpc_deadline_stops_the_work(limited):
         assert grown(SHED) == 0
 
 
-def post_by_hand(server, body, missing_bytes=0):
+def post_by_hand(server, body, missing_bytes=0, path="/generate"):
     client, data = socket.socket(), json.dumps(body).encode()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     client.connect(("127.0.0.1", server.port))
-    head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data) + missing_bytes}"
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(data) + missing_bytes}"
     client.sendall(f"{head}\r\n\r\n".encode() + data)
     return client
 
@@ -159,18 +162,18 @@ def test_a_grpc_client_that_stops_reading_is_dropped(limited):
 
 
 def test_huge_prompts_hold_up_no_other_prompt_stream_or_health_check(scripted):
-    """More of them than the tokenizer has threads for usual ones."""
-    huge, rounds = {"prompt": "one two " * 250_000}, 0
-    with ThreadPoolExecutor(8) as pool:
-        replies = [pool.submit(scripted.post, "/tokenize", huge) for _ in range(8)]
-        time.sleep(0.2)
-        while not any(reply.done() for reply in replies[-2:]) and rounds < 10:
-            assert scripted.get("/health").status_code == 200
-            events = scripted.events("/generate", generate_body("Hello", {"stop": "two"}))
-            assert events[-1]["text"].endswith(" one ")
-            rounds += 1
-        assert rounds == 10 and not all(reply.done() for reply in replies)
-        assert {reply.result().status_code for reply in replies} == {200}
+    """More of them than the router makes calls to a tokenizer at once."""
+    huge = {"prompt": "one two " * 100_000}
+    with contextlib.ExitStack() as stack:
+        clients = [
+            stack.enter_context(post_by_hand(scripted, huge, path="/tokenize")) for _ in range(100)
+        ]
+        wait_for(lambda: select.select(clients, [], [], 0)[0])
+        assert scripted.get("/health").status_code == 200
+        events = scripted.events("/generate", generate_body("Hello", {"stop": "two"}))
+        assert events[-1]["text"].endswith(" one ")
+        assert len(select.select(clients, [], [], 0)[0]) < 30
+    scripted.assert_unharmed()
 
 
 def test_the_router_may_open_as_many_sockets_as_the_system_allows():

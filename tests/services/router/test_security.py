@@ -221,6 +221,10 @@ def test_certificate_flags_that_cannot_work_are_named(certificates, tmp_path):
         ({"ssl_certfile": chain, "ssl_keyfile": locked}, "must have no password"),
         ({"ssl_certfile": chain, "ssl_keyfile": key, "ssl_ca_certs": key}, "--ssl-ca-certs must"),
         ({"cluster_certfile": chain, "cluster_keyfile": key}, "needs --cluster-ca-certs"),
+        (
+            {"cluster_certfile": chain, "cluster_keyfile": key, "cluster_ca_certs": chain},
+            "not valid for 'baton'",
+        ),
     ):
         with pytest.raises(StartupError, match=words):
             gateway_certificates(Settings(**flags)), cluster_certificates(Settings(**flags))
