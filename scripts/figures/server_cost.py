@@ -28,7 +28,7 @@ async def complete(http: aiohttp.ClientSession, clients: int, out: int, sampling
     async def one() -> None:
         body = {"prompt": random.choices(range(256), k=17), "max_tokens": out}
         body |= {"stream": True, "ignore_eos": True, **sampling}
-        async with http.post("/v1/completions", json=body) as response:
+        async with http.post("/v1/completions", json=body, raise_for_status=True) as response:
             assert b'"finish_reason":"length"' in await response.read()
 
     await asyncio.gather(*(one() for _ in range(clients)))

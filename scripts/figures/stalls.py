@@ -6,6 +6,7 @@ It starts a server with two decode workers on port 30500.
 """
 
 import asyncio
+import io
 import json
 import os
 import random
@@ -20,9 +21,9 @@ from itertools import pairwise
 import aiohttp
 from server_cost import PORT, serving
 
-PROMPT, BEFORE, ANSWER, ROUNDS = 512, 32, 400, 3
-# Near the limit on a body, and so refused for their length.
-HUGE = json.dumps({"prompt": "one two three " * 4_000_000}).encode()
+PROMPT, BEFORE, ANSWER, ROUNDS = 512, 32, 1000, 3
+# One is tokenized whole. The other is near the limit on a body, and is refused for its length.
+LARGE, HUGE = (json.dumps({"prompt": "one two three " * n}).encode() for n in (300_000, 4_000_000))
 
 
 async def stream(
@@ -53,11 +54,11 @@ async def strike(http: aiohttp.ClientSession, number: int) -> None:
             os.kill(row["pid"], number)
 
 
-async def crowd(http: aiohttp.ClientSession) -> None:
-    for _ in range(2):
-        headers = {"Content-Type": "application/json"}
-        async with http.post("/v1/completions", data=HUGE, headers=headers) as response:
-            assert "maximum context length" in await response.text()
+async def post(http: aiohttp.ClientSession, path: str, body: bytes, status: int) -> None:
+    headers = {"Content-Type": "application/json"}
+    async with http.post(path, data=io.BytesIO(body), headers=headers) as response:
+        assert response.status == status
+        await response.read()
 
 
 async def main() -> None:
@@ -68,7 +69,11 @@ async def main() -> None:
         nothing = partial(asyncio.sleep, 0)
         cold = [await stream(http, PROMPT + BEFORE, 1, nothing) for _ in range(ROUNDS)]
         print(f"Computing it all again: {statistics.median(b - a for a, b in cold):.2f} s")
-        events = {"Nothing": nothing, "Two prompts of 56 MB": partial(crowd, http)}
+        events = {
+            "Nothing": nothing,
+            "4 MB on /tokenize": partial(post, http, "/tokenize", LARGE, 200),
+            "A prompt of 56 MB": partial(post, http, "/v1/completions", HUGE, 400),
+        }
         for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP):
             events[number.name] = partial(strike, http, number)
         for name, event in events.items():

@@ -76,19 +76,22 @@ class TokenizerLink(Link):
     async def encode(self, prompt: str | Chat, most: int, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             request = pb.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
+            size = len(prompt)
         else:
+            messages, variables = json.dumps(prompt.messages), json.dumps(prompt.template_kwargs)
+            size = len(messages) + len(variables)
             conversation = pb.Conversation(
-                messages_json=json.dumps(prompt.messages),
-                template_kwargs_json=json.dumps(prompt.template_kwargs),
+                messages_json=messages,
+                template_kwargs_json=variables,
                 continue_final_message=prompt.continue_final_message,
             )
             request = pb.EncodeRequest(conversation=conversation)
         request.enough_tokens = most
-        return list((await self._ask(self._stub.Encode, request)).ids)
+        return list((await self._ask(self._stub.Encode, request, size)).ids)
 
     async def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         request = pb.DetokenizeRequest(ids=ids, skip_special_tokens=skip_special_tokens)
-        return str((await self._ask(self._stub.Detokenize, request)).text)
+        return str((await self._ask(self._stub.Detokenize, request, 4 * len(ids))).text)
 
     def open_output(self, options: pb.OpenOutput, reader: Reader) -> None:
         self._readers[options.key] = reader
@@ -129,10 +132,12 @@ class TokenizerLink(Link):
             if reader := self._readers.get(key):
                 reader.on_text(text, stops.get(feed))
 
-    async def _ask(self, method: Any, request: Any) -> Any:
+    async def _ask(self, method: Any, request: Any, size: int) -> Any:
         try:
-            is_huge = request.ByteSize() > HUGE_BYTES
-            async with self._huge_call if is_huge else contextlib.nullcontext(), self._calls:
+            async with (
+                self._huge_call if size > HUGE_BYTES else contextlib.nullcontext(),
+                self._calls,
+            ):
                 if self.state == "dead":  # While this call waited for its turn.
                     raise ConnectionError(self.reason)
                 return await method(request)
