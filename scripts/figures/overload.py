@@ -8,38 +8,78 @@ before and after the overload. Linux only.
 
 import argparse
 import asyncio
+import json
 import random
 import statistics
 import time
 
 import aiohttp
+import uvloop
 from server_cost import PORT, serving
 
 from baton.config.host import allow_many_sockets
 
 SEATS, OPEN_STREAMS, OVERLOAD, WINDOWS = 256, 1000, 10, 5
+HEAD = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: baton\r\nContent-Type: application/json\r\n"
+    b"Content-Length: %d\r\n\r\n%b"
+)
+
+
+class Connection(asyncio.Protocol):
+    """The least that a client can be, since it shares the server's cores."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport, self._received = transport, bytearray()
+
+    def send(self, body: bytes) -> asyncio.Future[bytearray]:
+        self._received, self._reply = bytearray(), asyncio.get_running_loop().create_future()
+        self._transport.write(HEAD % (len(body), body))
+        return self._reply
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if self._received.endswith((b"\r\n0\r\n\r\n", b"}}")) and not self._reply.done():
+            self._reply.set_result(self._received)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if not self._reply.done():
+            self._reply.set_exception(ConnectionError("the server closed a connection"))
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+def new_body() -> bytes:
+    body = {"prompt": random.choices(range(256), k=33), "max_tokens": random.randint(8, 56)}
+    return json.dumps(body | {"stream": True, "ignore_eos": True, "temperature": 0}).encode()
 
 
 class Load:
-    def __init__(self, http: aiohttp.ClientSession) -> None:
-        self._http = http
+    def __init__(self) -> None:
         self.answered = self.open = 0
         self.refusals: list[float] = []
+        self._idle: list[Connection] = []
+        self._refused_bodies: list[bytes] = []
 
     async def one(self) -> None:
-        body = {"prompt": random.choices(range(256), k=33), "max_tokens": random.randint(8, 56)}
-        body |= {"stream": True, "ignore_eos": True, "temperature": 0}
-        sent = time.perf_counter()
-        async with self._http.post("/v1/completions", json=body) as response:
-            if response.status == 503 and "Retry-After" in response.headers:
-                await response.read()
-                self.refusals.append(time.perf_counter() - sent)
-                return
-            self.open += 1
-            try:
-                assert b'"finish_reason":"length"' in await response.read()
-            finally:
-                self.open -= 1
+        connect = asyncio.get_running_loop().create_connection
+        line = self._idle.pop() if self._idle else (await connect(Connection, "127.0.0.1", PORT))[1]
+        body = self._refused_bodies.pop() if self._refused_bodies else new_body()
+        sent, self.open = time.perf_counter(), self.open + 1
+        try:
+            reply = await line.send(body)
+        except asyncio.CancelledError:
+            line.close()
+            raise
+        finally:
+            self.open -= 1
+        self._idle.append(line)
+        if reply.startswith(b"HTTP/1.1 503") and b"Retry-After" in reply:
+            self.refusals.append(time.perf_counter() - sent)
+            self._refused_bodies.append(body)
+        else:
+            assert b'"finish_reason":"length"' in reply
             self.answered += 1
 
     async def rate_over(self, seconds: float) -> float:
@@ -81,12 +121,11 @@ async def closed_loop(load: Load, clients: int, seconds: float) -> float:
 async def main(window: float, flags: list[str]) -> None:
     queue = f"--max-running-requests {SEATS} --max-queued-requests {OPEN_STREAMS - SEATS}"
     usual = f"{queue} --max-total-tokens 24576".split()
-    options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with (
-        aiohttp.ClientSession(f"http://127.0.0.1:{PORT}", **options) as http,
+        aiohttp.ClientSession(f"http://127.0.0.1:{PORT}") as http,
         serving(http, *usual, *flags) as launcher,
     ):
-        load, processes = Load(http), [launcher, *launcher.children()]
+        load, processes = Load(), [launcher, *launcher.children()]
         peaks = [await closed_loop(load, clients, window) for clients in (64, SEATS)]
         arrivals = asyncio.create_task(load.arrivals(OVERLOAD * max(peaks)))
         await asyncio.sleep(window / 2)
@@ -109,4 +148,4 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--minutes", type=float, default=5)
 arguments, others = parser.parse_known_args()
 allow_many_sockets()
-asyncio.run(main(arguments.minutes * 60 / WINDOWS, others))
+uvloop.run(main(arguments.minutes * 60 / WINDOWS, others))

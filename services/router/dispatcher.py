@@ -68,10 +68,13 @@ class Dispatcher:
             for generation in call.generations:
                 generation.fail("the client left", status=None)
 
+    def require_room(self) -> None:
+        self._overload.check_room(self.unfinished, 1, self.roster.decodes)
+
     @contextlib.asynccontextmanager
     async def chore(self) -> AsyncIterator[None]:
         """Other work for a client counts as one answer, for the queue's cap and the deadlines."""
-        self._overload.check_room(self.unfinished, 1, self.roster.decodes)
+        self.require_room()
         self.unfinished += 1
         try:
             async with self._overload.in_time():

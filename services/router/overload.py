@@ -27,6 +27,7 @@ class Deadline(NamedTuple):
 class Overload:
     def __init__(self, settings: Settings, metrics: RouterMetrics) -> None:
         self._settings, self._shed = settings, metrics.shed
+        self._refused = metrics.shed.labels("queue_full")
         kinds = ("first_token_timeout", 503, False), ("request_timeout", 504, True)
         self._deadlines = sorted(
             Deadline(seconds, *kind) for kind in kinds if (seconds := getattr(settings, kind[0]))
@@ -41,7 +42,7 @@ class Overload:
         if decodes and new > room:
             problem = f"the seats and --max-queued-requests hold {room} answers, not {new}"
             raise RequestError(None, problem)
-        self._shed.labels("queue_full").inc(new)
+        self._refused.inc(new)
         raise unavailable(f"the request queue is full (--max-queued-requests {most})")
 
     @contextlib.asynccontextmanager

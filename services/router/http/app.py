@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import product
+from typing import Literal
 
 from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler as Next
@@ -27,20 +28,20 @@ class Route:
     paths: str
     handler: Handler
     level: Level = Level.NORMAL
-    # Work for other services, though not an answer.
-    is_chore: bool = False
+    # What it asks of the other services, if that takes a place in the queue.
+    work: Literal["answers", "chore"] | None = None
 
 
 ROUTES = (
-    Route("POST PUT", "/generate", generate.generate),
-    Route("POST", "/v1/completions", completions.complete),
-    Route("POST", "/v1/chat/completions", chat.complete),
+    Route("POST PUT", "/generate", generate.generate, work="answers"),
+    Route("POST", "/v1/completions", completions.complete, work="answers"),
+    Route("POST", "/v1/chat/completions", chat.complete, work="answers"),
     Route("GET", "/v1/models", control.models),
     Route("GET", "/v1/models/{id:.+}", control.model),
-    Route("POST", "/tokenize /v1/tokenize", tokens.tokenize, is_chore=True),
-    Route("POST", "/detokenize /v1/detokenize", tokens.detokenize, is_chore=True),
-    Route("POST", "/cache/pin", cache.pin, is_chore=True),
-    Route("POST", "/cache/prefetch", cache.prefetch, is_chore=True),
+    Route("POST", "/tokenize /v1/tokenize", tokens.tokenize, work="chore"),
+    Route("POST", "/detokenize /v1/detokenize", tokens.detokenize, work="chore"),
+    Route("POST", "/cache/pin", cache.pin, work="chore"),
+    Route("POST", "/cache/prefetch", cache.prefetch, work="chore"),
     Route("POST", "/cache/release", cache.release),
     Route("GET", "/model_info /get_model_info", control.model_info),
     Route("GET", "/server_info /get_server_info", control.server_info),
@@ -71,8 +72,12 @@ def make_app(router: Router) -> web.Application:
         route = routes[request.match_info.route]
         if route.level is not Level.NORMAL:
             return await route.handler(router, request)
+        if route.work:  # Before the body is parsed, since an overload is mostly refusals.
+            router.dispatcher.require_room()
         with router.attending():
-            async with router.dispatcher.chore() if route.is_chore else contextlib.nullcontext():
+            async with (
+                router.dispatcher.chore() if route.work == "chore" else contextlib.nullcontext()
+            ):
                 response = await route.handler(router, request)
             with contextlib.suppress(ConnectionError):  # The client has left.
                 await response.prepare(request)
