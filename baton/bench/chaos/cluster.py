@@ -19,7 +19,7 @@ from baton.cluster.rpc import BROKEN, Channel
 from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
 from baton.config.flags import to_environment
-from baton.config.host import die_with_parent, listen, redis_program
+from baton.config.host import listen, redis_program
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import MetricsRequest
 from baton.protos.member_pb2_grpc import MemberStub
@@ -27,6 +27,13 @@ from baton.protos.member_pb2_grpc import MemberStub
 ROLES = "tokenizer", "prefill", "prefill", "decode", "decode"
 START_SECONDS = 600
 POLL_SECONDS = 0.1
+# Runs a command that dies with us. A `preexec_fn` needs a fork, which is unsafe beside gRPC.
+TETHER = (
+    sys.executable,
+    "-Pc",
+    "import os, sys; from baton.config.host import die_with_parent\n"
+    "die_with_parent(); os.execvp(sys.argv[1], sys.argv[1:])",
+)
 
 
 def read_series(text: str) -> Counter[str]:
@@ -53,13 +60,12 @@ class Service:
     def start(self) -> None:
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*(self.host.prefix if self.host else ()), *self._command],
+                [*TETHER, *(self.host.prefix if self.host else ()), *self._command],
                 env=os.environ | self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=die_with_parent,
             )
         self.lives.append(Counter())
         self.is_meant_to_run = True

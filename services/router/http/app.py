@@ -74,10 +74,9 @@ def make_app(router: Router) -> web.Application:
             return await route.handler(router, request)
         if route.work:  # Before the body is parsed, since an overload is mostly refusals.
             router.dispatcher.require_room()
+        place = router.dispatcher.chore if route.work == "chore" else contextlib.nullcontext
         with router.attending():
-            async with (
-                router.dispatcher.chore() if route.work == "chore" else contextlib.nullcontext()
-            ):
+            async with place():
                 response = await route.handler(router, request)
             with contextlib.suppress(ConnectionError):  # The client has left.
                 await response.prepare(request)
