@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from baton.bench.chaos.network import private_network
+from baton.bench.chaos.network import OVER_TCP, private_network
 from tests.rig.servers import ROOT, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("namespaces")]
@@ -19,8 +19,7 @@ class Agent:
         self.host = host
         self.process = subprocess.Popen(
             [*host.prefix, sys.executable, "-m", "tests.rig.nixl_peer", name],
-            env=os.environ
-            | {"UCX_TLS": "tcp", "UCX_LOG_LEVEL": "fatal", "NIXL_LOG_LEVEL": "ERROR"},
+            env=os.environ | OVER_TCP | {"UCX_LOG_LEVEL": "fatal", "NIXL_LOG_LEVEL": "ERROR"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

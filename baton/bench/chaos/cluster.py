@@ -14,7 +14,7 @@ from urllib.parse import quote
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.bench.chaos.network import HUB_ADDRESS, Host, Network
+from baton.bench.chaos.network import HUB_ADDRESS, OVER_TCP, Host, Network
 from baton.cluster.rpc import BROKEN, Channel
 from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
@@ -117,7 +117,7 @@ class Cluster:
         self.router, self.url = self._add("router", "router", own), f"http://127.0.0.1:{port}"
 
     def _add(self, role: str, name: str, settings: Settings, tcp: bool = False) -> Service:
-        environment = to_environment(settings) | ({"UCX_TLS": "tcp"} if tcp else {})
+        environment = to_environment(settings) | (OVER_TCP if tcp else {})
         command = [sys.executable, "-P", "-m", "baton", role]
         self.services.append(Service(role, self._logs / f"{name}.log", command, environment))
         return self.services[-1]

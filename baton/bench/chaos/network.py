@@ -12,6 +12,8 @@ from baton.config.errors import StartupError
 CLONE_NEWNET = 0x40000000
 # The namespaces have no route to anywhere else, so any addresses will do.
 HUB_ADDRESS = "10.99.0.1"
+# For NIXL on one of the hosts, whatever this machine's own settings are.
+OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}
 
 
 def ip(*words: str) -> None:
