@@ -94,6 +94,12 @@ def describe_failure(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+def is_unreachable(error: BaseException) -> bool:
+    """Whether the service was not there to answer, rather than refused."""
+    codes = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() in codes
+
+
 class Gate(grpc.aio.ServerInterceptor):
     """Refuses a call before its message is read."""
 

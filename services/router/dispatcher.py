@@ -111,11 +111,8 @@ class Dispatcher:
         return call
 
     def _start(self, generations: list[Generation], admitted: Admitted) -> None:
-        request, sampling, ids = (
-            generations[0].request,
-            generations[0].sampling,
-            admitted.prompt_ids,
-        )
+        request, sampling = generations[0].request, generations[0].sampling
+        ids = admitted.prompt_ids
         model, has_text = self.roster.standard.model, not self.settings.skip_tokenizer_init
         vocabulary = self.roster.vocabulary if has_text else Vocabulary.NONE
         template = write_submit(request, sampling, admitted, model, vocabulary.end_ids)

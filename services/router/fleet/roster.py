@@ -6,11 +6,9 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-import grpc
-
 from baton.cache.hashing import PageFormat, PageHasher, mismatch
 from baton.cluster.mirror import Mirror
-from baton.cluster.rpc import BROKEN, Channel, describe_failure
+from baton.cluster.rpc import BROKEN, Channel, describe_failure, is_unreachable
 from baton.cluster.trust import Trust
 from baton.config.settings import Settings
 from baton.protos.member_pb2 import Description, WatchRequest, WorkerInfo
@@ -24,8 +22,6 @@ from baton.services.router.placement.board import Board, Worker
 from baton.services.router.placement.choice import Policy
 
 log = logging.getLogger(__name__)
-
-AWAY = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 
 
 class Roster:
@@ -158,10 +154,9 @@ class Roster:
 
     def _note_refusal(self, address: str, error: BaseException) -> None:
         """A service that is starting or dead cannot be reached, which is no news."""
-        is_away = isinstance(error, grpc.aio.AioRpcError) and error.code() in AWAY
         is_expected = address in self.links or address in self._given
         reason = describe_failure(error)
-        if not (is_away and is_expected) and reason != self._addresses[address]:
+        if not (is_unreachable(error) and is_expected) and reason != self._addresses[address]:
             log.warning("cannot use the service at %s: %s", address, reason)
             self._addresses[address] = reason
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 import grpc
 
-from baton.cluster.rpc import describe_failure
+from baton.cluster.rpc import describe_failure, is_unreachable
 from baton.protos import tokenizer_pb2 as pb
 from baton.protos.tokenizer_pb2_grpc import TokenizerStub
 from baton.services.router.errors import RequestError, unavailable
@@ -24,7 +24,6 @@ OPEN_CALLS = 64
 OPEN_CALLS_OF_A_BATCH = 8
 # Such calls go one at a time, which leaves the tokenizer threads for the others.
 HUGE_BYTES = 256 << 10
-LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
 CHOICES = count(1)
 
 
@@ -142,7 +141,7 @@ class TokenizerLink(Link):
                     raise ConnectionError(self.reason)
                 return await method(request)
         except grpc.aio.AioRpcError as error:
-            if error.code() in LOST:
+            if is_unreachable(error):
                 raise ConnectionError(describe_failure(error)) from None
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise unavailable(f"the tokenizer failed: {describe_failure(error)}") from None
