@@ -269,6 +269,7 @@ class WorkerInfo(_message.Message):
     LISTED_ADAPTERS_FIELD_NUMBER: _builtins.int
     ROUTED_VALUES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIT_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     pool_tokens: _builtins.int
     pool_bytes: _builtins.int
     weight_bytes: _builtins.int
@@ -308,6 +309,10 @@ class WorkerInfo(_message.Message):
     def model(self) -> Global___ModelInfo: ...
     @_builtins.property
     def listed_adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___ListedAdapter]: ...
+    @_builtins.property
+    def group(self) -> Global___RankGroup:
+        """Absent for a worker that is one process."""
+
     def __init__(
         self,
         *,
@@ -334,14 +339,166 @@ class WorkerInfo(_message.Message):
         listed_adapters: _abc.Iterable[Global___ListedAdapter] | None = ...,
         routed_values: _builtins.int = ...,
         adapter_fit: _builtins.str = ...,
+        group: Global___RankGroup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "page_format", b"page_format"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "model", b"model", "page_format", b"page_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_fit", b"adapter_fit", "adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "chunked_prefill_size", b"chunked_prefill_size", "device", b"device", "drops_pages", b"drops_pages", "host_tokens", b"host_tokens", "kv_transport", b"kv_transport", "listed_adapters", b"listed_adapters", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "only_windows", b"only_windows", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "quantization", b"quantization", "routed_values", b"routed_values", "speculation", b"speculation", "state_id", b"state_id", "storage_backend", b"storage_backend", "storage_id", b"storage_id", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_fit", b"adapter_fit", "adapter_slots", b"adapter_slots", "caches_prefixes", b"caches_prefixes", "chunked_prefill_size", b"chunked_prefill_size", "device", b"device", "drops_pages", b"drops_pages", "group", b"group", "host_tokens", b"host_tokens", "kv_transport", b"kv_transport", "listed_adapters", b"listed_adapters", "max_running_requests", b"max_running_requests", "model", b"model", "numerics", b"numerics", "only_windows", b"only_windows", "page_format", b"page_format", "pool_bytes", b"pool_bytes", "pool_tokens", b"pool_tokens", "quantization", b"quantization", "routed_values", b"routed_values", "speculation", b"speculation", "state_id", b"state_id", "storage_backend", b"storage_backend", "storage_id", b"storage_id", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class RankGroup(_message.Message):
+    """The processes that hold a model together. They start and end as one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TP_SIZE_FIELD_NUMBER: _builtins.int
+    PP_SIZE_FIELD_NUMBER: _builtins.int
+    EP_SIZE_FIELD_NUMBER: _builtins.int
+    DP_SIZE_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    REDUCTION_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """New at each start. Workers with data-parallel attention share it."""
+    tp_size: _builtins.int
+    pp_size: _builtins.int
+    ep_size: _builtins.int
+    dp_size: _builtins.int
+    """The group's workers, and this one's number among them."""
+    dp_rank: _builtins.int
+    nodes: _builtins.int
+    reduction: _builtins.str
+    """How the parts of a layer are summed: "shared memory", "gloo" or "nccl". Empty if it is whole."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
+        """This worker's, with its own first."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        tp_size: _builtins.int = ...,
+        pp_size: _builtins.int = ...,
+        ep_size: _builtins.int = ...,
+        dp_size: _builtins.int = ...,
+        dp_rank: _builtins.int = ...,
+        nodes: _builtins.int = ...,
+        reduction: _builtins.str = ...,
+        ranks: _abc.Iterable[Global___Rank] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "dp_size", b"dp_size", "ep_size", b"ep_size", "id", b"id", "nodes", b"nodes", "pp_size", b"pp_size", "ranks", b"ranks", "reduction", b"reduction", "tp_size", b"tp_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankGroup: _TypeAlias = RankGroup  # noqa: Y015
+
+@_typing.final
+class Rank(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    node: _builtins.int
+    stage: _builtins.int
+    pid: _builtins.int
+    device: _builtins.str
+    weight_bytes: _builtins.int
+    """What its tensors take."""
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        node: _builtins.int = ...,
+        stage: _builtins.int = ...,
+        pid: _builtins.int = ...,
+        device: _builtins.str = ...,
+        weight_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "node", b"node", "pid", b"pid", "rank", b"rank", "stage", b"stage", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rank: _TypeAlias = Rank  # noqa: Y015
+
+@_typing.final
+class ExpertLoadRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoadRequest: _TypeAlias = ExpertLoadRequest  # noqa: Y015
+
+@_typing.final
+class ExpertLoadResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayerLoad]:
+        """All of the model's, in order. Those with no experts are empty."""
+
+    def __init__(
+        self,
+        *,
+        layers: _abc.Iterable[Global___LayerLoad] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpertLoadResponse: _TypeAlias = ExpertLoadResponse  # noqa: Y015
+
+@_typing.final
+class LayerLoad(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    PLACEMENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """By expert: the tokens that have chosen it since the group started."""
+
+    @_builtins.property
+    def placement(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The expert in each slot, share by share."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        placement: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LayerLoad: _TypeAlias = LayerLoad  # noqa: Y015
 
 @_typing.final
 class ListedAdapter(_message.Message):

@@ -66,6 +66,11 @@ class MemberStub:
                 request_serializer=baton_dot_protos_dot_member__pb2.StopProfileRequest.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_member__pb2.StopProfileResponse.FromString,
                 _registered_method=True)
+        self.ExpertLoad = channel.unary_unary(
+                '/baton.v1.Member/ExpertLoad',
+                request_serializer=baton_dot_protos_dot_member__pb2.ExpertLoadRequest.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_member__pb2.ExpertLoadResponse.FromString,
+                _registered_method=True)
 
 
 class MemberServicer:
@@ -114,6 +119,13 @@ class MemberServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpertLoad(self, request, context):
+        """Workers only. Empty without --ep-size, and from all but the first worker of a group.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MemberServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +158,11 @@ def add_MemberServicer_to_server(servicer, server):
                     servicer.StopProfile,
                     request_deserializer=baton_dot_protos_dot_member__pb2.StopProfileRequest.FromString,
                     response_serializer=baton_dot_protos_dot_member__pb2.StopProfileResponse.SerializeToString,
+            ),
+            'ExpertLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpertLoad,
+                    request_deserializer=baton_dot_protos_dot_member__pb2.ExpertLoadRequest.FromString,
+                    response_serializer=baton_dot_protos_dot_member__pb2.ExpertLoadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -312,6 +329,33 @@ class Member:
             '/baton.v1.Member/StopProfile',
             baton_dot_protos_dot_member__pb2.StopProfileRequest.SerializeToString,
             baton_dot_protos_dot_member__pb2.StopProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpertLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Member/ExpertLoad',
+            baton_dot_protos_dot_member__pb2.ExpertLoadRequest.SerializeToString,
+            baton_dot_protos_dot_member__pb2.ExpertLoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

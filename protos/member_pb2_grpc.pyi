@@ -47,6 +47,8 @@ class MemberStub:
     StartProfile: _grpc.UnaryUnaryMultiCallable[_member_pb2.StartProfileRequest, _member_pb2.StartProfileResponse]
     """Workers only. FAILED_PRECONDITION: it is already profiling, or is not, or cannot write there."""
     StopProfile: _grpc.UnaryUnaryMultiCallable[_member_pb2.StopProfileRequest, _member_pb2.StopProfileResponse]
+    ExpertLoad: _grpc.UnaryUnaryMultiCallable[_member_pb2.ExpertLoadRequest, _member_pb2.ExpertLoadResponse]
+    """Workers only. Empty without --ep-size, and from all but the first worker of a group."""
 
 @_typing.type_check_only
 class MemberAsyncStub(MemberStub):
@@ -67,6 +69,8 @@ class MemberAsyncStub(MemberStub):
     StartProfile: _aio.UnaryUnaryMultiCallable[_member_pb2.StartProfileRequest, _member_pb2.StartProfileResponse]  # type: ignore[assignment]
     """Workers only. FAILED_PRECONDITION: it is already profiling, or is not, or cannot write there."""
     StopProfile: _aio.UnaryUnaryMultiCallable[_member_pb2.StopProfileRequest, _member_pb2.StopProfileResponse]  # type: ignore[assignment]
+    ExpertLoad: _aio.UnaryUnaryMultiCallable[_member_pb2.ExpertLoadRequest, _member_pb2.ExpertLoadResponse]  # type: ignore[assignment]
+    """Workers only. Empty without --ep-size, and from all but the first worker of a group."""
 
 class MemberServicer(metaclass=_abc_1.ABCMeta):
     """Served by the tokenizer, prefill and decode services. With a cluster token, every call to them
@@ -120,5 +124,13 @@ class MemberServicer(metaclass=_abc_1.ABCMeta):
         request: _member_pb2.StopProfileRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_member_pb2.StopProfileResponse, _abc.Awaitable[_member_pb2.StopProfileResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ExpertLoad(
+        self,
+        request: _member_pb2.ExpertLoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_member_pb2.ExpertLoadResponse, _abc.Awaitable[_member_pb2.ExpertLoadResponse]]:
+        """Workers only. Empty without --ep-size, and from all but the first worker of a group."""
 
 def add_MemberServicer_to_server(servicer: MemberServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,7 +26,7 @@ from baton.protos import media_pb2 as baton_dot_protos_dot_media__pb2
 from baton.protos import member_pb2 as baton_dot_protos_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/protos/prefill.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/protos/media.proto\x1a\x19\x62\x61ton/protos/member.proto\"c\n\x0fReceiverMessage\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.baton.v1.OpenFillH\x00\x12$\n\x07targets\x18\x02 \x01(\x0b\x32\x11.baton.v1.TargetsH\x00\x42\x06\n\x04kind\"\x81\x01\n\rSenderMessage\x12\"\n\x06\x61\x63\x63\x65pt\x18\x01 \x01(\x0b\x32\x10.baton.v1.AcceptH\x00\x12 \n\x05offer\x18\x02 \x01(\x0b\x32\x0f.baton.v1.OfferH\x00\x12\"\n\x06pushed\x18\x03 \x01(\x0b\x32\x10.baton.v1.PushedH\x00\x42\x06\n\x04kind\"\xae\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x0bpage_format\x18\x03 \x01(\x0b\x32\x14.baton.v1.PageFormat\x12 \n\x04nixl\x18\x04 \x01(\x0b\x32\x12.baton.v1.NixlPool\x12\x15\n\rprocess_space\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x10\n\x03gpu\x18\x07 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"H\n\x08NixlPool\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\"\xda\x02\n\x08OpenFill\x12\x0f\n\x07\x66ill_id\x18\x01 \x01(\t\x12 \n\x08receiver\x18\x02 \x01(\x0b\x32\x0e.baton.v1.Peer\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x12\n\nfirst_page\x18\x05 \x01(\r\x12\x0f\n\x07\x63ompute\x18\x06 \x01(\x08\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x13\n\x0brouting_key\x18\x08 \x01(\t\x12\x16\n\x0emax_new_tokens\x18\t \x01(\r\x12\x14\n\x0cskip_storage\x18\n \x01(\x08\x12 \n\x13waited_microseconds\x18\x0b \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x05media\x18\x0c \x03(\x0b\x32\x0f.baton.v1.Media\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\t\x12\x0f\n\x07weights\x18\x0e \x01(\tB\x16\n\x14_waited_microseconds\"(\n\x06\x41\x63\x63\x65pt\x12\x1e\n\x06sender\x18\x01 \x01(\x0b\x32\x0e.baton.v1.Peer\";\n\x05Offer\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x02 \x01(\r\x12\r\n\x05until\x18\x03 \x01(\r\"\x19\n\x07Targets\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"9\n\x06Pushed\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x1e\n\x05tails\x18\x02 \x03(\x0b\x32\x0f.baton.v1.Media\"2\n\x0c\x46\x65nceRequest\x12\x0f\n\x07\x66ill_id\x18\x01 \x01(\t\x12\x11\n\tsender_id\x18\x02 \x01(\t\"\x1f\n\rFenceResponse\x12\x0e\n\x06landed\x18\x01 \x01(\x08\x32\x80\x01\n\x04\x46ill\x12>\n\x04\x46ill\x12\x19.baton.v1.ReceiverMessage\x1a\x17.baton.v1.SenderMessage(\x01\x30\x01\x12\x38\n\x05\x46\x65nce\x12\x16.baton.v1.FenceRequest\x1a\x17.baton.v1.FenceResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x61ton/protos/prefill.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/protos/media.proto\x1a\x19\x62\x61ton/protos/member.proto\"c\n\x0fReceiverMessage\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.baton.v1.OpenFillH\x00\x12$\n\x07targets\x18\x02 \x01(\x0b\x32\x11.baton.v1.TargetsH\x00\x42\x06\n\x04kind\"\x81\x01\n\rSenderMessage\x12\"\n\x06\x61\x63\x63\x65pt\x18\x01 \x01(\x0b\x32\x10.baton.v1.AcceptH\x00\x12 \n\x05offer\x18\x02 \x01(\x0b\x32\x0f.baton.v1.OfferH\x00\x12\"\n\x06pushed\x18\x03 \x01(\x0b\x32\x10.baton.v1.PushedH\x00\x42\x06\n\x04kind\"\xe5\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12)\n\x0bpage_format\x18\x03 \x01(\x0b\x32\x14.baton.v1.PageFormat\x12 \n\x04nixl\x18\x04 \x01(\x0b\x32\x12.baton.v1.NixlPool\x12\x15\n\rprocess_space\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\x12\x10\n\x03gpu\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x1f\n\x06shards\x18\x08 \x03(\x0b\x32\x0f.baton.v1.Shard\x12\x14\n\x0cknows_shards\x18\t \x01(\x08\x42\x06\n\x04_gpu\"H\n\x05Shard\x12\x1c\n\x04rank\x18\x01 \x01(\x0b\x32\x0e.baton.v1.Peer\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04runs\x18\x03 \x03(\x04\"H\n\x08NixlPool\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\"\xda\x02\n\x08OpenFill\x12\x0f\n\x07\x66ill_id\x18\x01 \x01(\t\x12 \n\x08receiver\x18\x02 \x01(\x0b\x32\x0e.baton.v1.Peer\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12\x12\n\nfirst_page\x18\x05 \x01(\r\x12\x0f\n\x07\x63ompute\x18\x06 \x01(\x08\x12\x10\n\x08priority\x18\x07 \x01(\x12\x12\x13\n\x0brouting_key\x18\x08 \x01(\t\x12\x16\n\x0emax_new_tokens\x18\t \x01(\r\x12\x14\n\x0cskip_storage\x18\n \x01(\x08\x12 \n\x13waited_microseconds\x18\x0b \x01(\x04H\x00\x88\x01\x01\x12\x1e\n\x05media\x18\x0c \x03(\x0b\x32\x0f.baton.v1.Media\x12\x0f\n\x07\x61\x64\x61pter\x18\r \x01(\t\x12\x0f\n\x07weights\x18\x0e \x01(\tB\x16\n\x14_waited_microseconds\"(\n\x06\x41\x63\x63\x65pt\x12\x1e\n\x06sender\x18\x01 \x01(\x0b\x32\x0e.baton.v1.Peer\";\n\x05Offer\x12\r\n\x05pages\x18\x01 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x02 \x01(\r\x12\r\n\x05until\x18\x03 \x01(\r\"\x19\n\x07Targets\x12\x0e\n\x06\x62locks\x18\x01 \x03(\r\"9\n\x06Pushed\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x1e\n\x05tails\x18\x02 \x03(\x0b\x32\x0f.baton.v1.Media\"2\n\x0c\x46\x65nceRequest\x12\x0f\n\x07\x66ill_id\x18\x01 \x01(\t\x12\x11\n\tsender_id\x18\x02 \x01(\t\"\x1f\n\rFenceResponse\x12\x0e\n\x06landed\x18\x01 \x01(\x08\x32\x80\x01\n\x04\x46ill\x12>\n\x04\x46ill\x12\x19.baton.v1.ReceiverMessage\x1a\x17.baton.v1.SenderMessage(\x01\x30\x01\x12\x38\n\x05\x46\x65nce\x12\x16.baton.v1.FenceRequest\x1a\x17.baton.v1.FenceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,23 +38,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SENDERMESSAGE']._serialized_start=195
   _globals['_SENDERMESSAGE']._serialized_end=324
   _globals['_PEER']._serialized_start=327
-  _globals['_PEER']._serialized_end=501
-  _globals['_NIXLPOOL']._serialized_start=503
-  _globals['_NIXLPOOL']._serialized_end=575
-  _globals['_OPENFILL']._serialized_start=578
-  _globals['_OPENFILL']._serialized_end=924
-  _globals['_ACCEPT']._serialized_start=926
-  _globals['_ACCEPT']._serialized_end=966
-  _globals['_OFFER']._serialized_start=968
-  _globals['_OFFER']._serialized_end=1027
-  _globals['_TARGETS']._serialized_start=1029
-  _globals['_TARGETS']._serialized_end=1054
-  _globals['_PUSHED']._serialized_start=1056
-  _globals['_PUSHED']._serialized_end=1113
-  _globals['_FENCEREQUEST']._serialized_start=1115
-  _globals['_FENCEREQUEST']._serialized_end=1165
-  _globals['_FENCERESPONSE']._serialized_start=1167
-  _globals['_FENCERESPONSE']._serialized_end=1198
-  _globals['_FILL']._serialized_start=1201
-  _globals['_FILL']._serialized_end=1329
+  _globals['_PEER']._serialized_end=556
+  _globals['_SHARD']._serialized_start=558
+  _globals['_SHARD']._serialized_end=630
+  _globals['_NIXLPOOL']._serialized_start=632
+  _globals['_NIXLPOOL']._serialized_end=704
+  _globals['_OPENFILL']._serialized_start=707
+  _globals['_OPENFILL']._serialized_end=1053
+  _globals['_ACCEPT']._serialized_start=1055
+  _globals['_ACCEPT']._serialized_end=1095
+  _globals['_OFFER']._serialized_start=1097
+  _globals['_OFFER']._serialized_end=1156
+  _globals['_TARGETS']._serialized_start=1158
+  _globals['_TARGETS']._serialized_end=1183
+  _globals['_PUSHED']._serialized_start=1185
+  _globals['_PUSHED']._serialized_end=1242
+  _globals['_FENCEREQUEST']._serialized_start=1244
+  _globals['_FENCEREQUEST']._serialized_end=1294
+  _globals['_FENCERESPONSE']._serialized_start=1296
+  _globals['_FENCERESPONSE']._serialized_end=1327
+  _globals['_FILL']._serialized_start=1330
+  _globals['_FILL']._serialized_end=1458
 # @@protoc_insertion_point(module_scope)

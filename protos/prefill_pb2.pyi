@@ -89,6 +89,8 @@ class Peer(_message.Message):
     PROCESS_SPACE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    KNOWS_SHARDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """Where it serves Fill."""
@@ -97,11 +99,17 @@ class Peer(_message.Message):
     pid: _builtins.int
     gpu: _builtins.int
     """The GPU that holds its pool, as that process numbers them. Absent for host memory."""
+    knows_shards: _builtins.bool
+    """It can push to those, and be pushed to by them."""
     @_builtins.property
     def page_format(self) -> _member_pb2.PageFormat: ...
     @_builtins.property
     def nixl(self) -> Global___NixlPool:
         """Absent where the worker has no NIXL."""
+
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
+        """In place of `nixl`, for a worker of several ranks."""
 
     def __init__(
         self,
@@ -113,16 +121,53 @@ class Peer(_message.Message):
         process_space: _builtins.str = ...,
         pid: _builtins.int = ...,
         gpu: _builtins.int | None = ...,
+        shards: _abc.Iterable[Global___Shard] | None = ...,
+        knows_shards: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu", "nixl", b"nixl", "page_format", b"page_format"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "id", b"id", "nixl", b"nixl", "page_format", b"page_format", "pid", b"pid", "process_space", b"process_space"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "gpu", b"gpu", "id", b"id", "knows_shards", b"knows_shards", "nixl", b"nixl", "page_format", b"page_format", "pid", b"pid", "process_space", b"process_space", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class Shard(_message.Message):
+    """One rank's pool. It has the worker's blocks under the same numbers, but only some bytes of each."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    block_bytes: _builtins.int
+    @_builtins.property
+    def rank(self) -> Global___Peer:
+        """Without a page format or shards."""
+
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Four numbers for each run of bytes that it holds: the layer group, the run's place in a whole
+        block, its place in this rank's block, and its length.
+        """
+
+    def __init__(
+        self,
+        *,
+        rank: Global___Peer | None = ...,
+        block_bytes: _builtins.int = ...,
+        runs: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "rank", b"rank", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class NixlPool(_message.Message):

@@ -20,6 +20,7 @@ from baton.config.errors import CannotGoOn, StartupError
 from baton.config.flags import option_name, read_settings
 from baton.config.live_flags import AdapterFlags, WeightFlags
 from baton.config.logs import configure_logs, hold_logs
+from baton.config.parallel_flags import ParallelFlags
 from baton.config.router_flags import GatewayFlags, LimitFlags, MetricFlags
 from baton.config.settings import (
     GROUPS,
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 ROUTER_GROUPS = (ClusterFlags, GatewayFlags, MetricFlags, LimitFlags, QueueFlags, WeightFlags)
 WORKER_GROUPS = (
     *(ModelFlags, ClusterFlags, EngineFlags, CacheFlags, QueueFlags, SpeculationFlags, GpuFlags),
-    *(AdapterFlags, WeightFlags),
+    *(AdapterFlags, WeightFlags, ParallelFlags),
 )
 # Who reads the flags that a worker does not.
 READERS = {

@@ -15,7 +15,7 @@ COMMON = frozenset(
     """model_path dtype context_length prefill_workers decode_workers host port advertise_host
     redis_url log_level api_key served_model_name chat_template device max_running_requests
     max_total_tokens enable_hierarchical_cache hicache_storage_backend
-    mem_fraction_static""".split()  # noqa: SIM905
+    mem_fraction_static tp_size""".split()  # noqa: SIM905
 )
 EPILOG = "--help-all shows every flag. SGLang's other flags get a notice or a reason."
 

@@ -113,6 +113,11 @@ class Member(MemberServicer):
     ) -> pb.StopProfileResponse:
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it runs no model")
 
+    async def ExpertLoad(
+        self, request: pb.ExpertLoadRequest, context: Context
+    ) -> pb.ExpertLoadResponse:
+        return pb.ExpertLoadResponse()
+
     async def serve(self, *work: Coroutine[Any, Any, None]) -> None:
         """Until SIGTERM or SIGINT, or until some of the work fails."""
         work += (keep_watch(self._settings.watchdog_timeout, self.step_under_way),)

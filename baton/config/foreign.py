@@ -55,15 +55,21 @@ TABLE: list[tuple[Outcome, str, str]] = [
     ),
     (
         "notice",
-        "it tunes how SGLang's ranks talk, and a worker of ours has one rank",
-        """nccl-port= dist-timeout= pp-max-micro-batch-size= pp-async-batch-depth= enable-nccl-nvls
-        enable-symm-mem enable-torch-symm-mem enable-mscclpp disable-custom-all-reduce
-        enable-p2p-check enable-flashinfer-allreduce-fusion enable-aiter-allreduce-fusion
-        enable-dp-lm-head enable-attn-tp-input-scattered enable-two-batch-overlap
+        "it tunes how SGLang's ranks talk; docs/scaling.md says how Baton's do",
+        """nccl-port= pp-async-batch-depth= enable-nccl-nvls enable-symm-mem enable-torch-symm-mem
+        enable-mscclpp enable-p2p-check enable-flashinfer-allreduce-fusion
+        enable-aiter-allreduce-fusion enable-attn-tp-input-scattered enable-two-batch-overlap
         enable-single-batch-overlap tbo-token-distribution-threshold= deepep-mode= deepep-config=
         enable-deepep-waterfill ep-dispatch-algorithm= moe-dense-tp-size= eplb-algorithm=
-        eplb-rebalance-num-iterations= eplb-rebalance-layers-per-chunk= dist-init-addr=
-        eplb-min-rebalancing-utilization-threshold= expert-distribution-recorder-buffer-size=""",
+        eplb-rebalance-layers-per-chunk= eplb-min-rebalancing-utilization-threshold=
+        expert-distribution-recorder-buffer-size=""",
+    ),
+    ("always", "each worker's own ranks always split its head", "enable-dp-lm-head"),
+    ("always", "--ep-size always counts the experts' load", "enable-expert-distribution-metrics"),
+    (
+        "refused",
+        "--ep-size always records sums, as `stat` does; for more, --enable-return-routed-experts",
+        "expert-distribution-recorder-mode=stat|stat_approx",
     ),
     (
         "notice",
@@ -144,29 +150,19 @@ TABLE: list[tuple[Outcome, str, str]] = [
     ("notice", "workers find each other at --redis-url", "disaggregation-bootstrap-port="),
     (
         "refused",
-        "a model must fit one device; --decode-workers N uses N devices, with a copy on each",
-        """tp-size=1 pp-size=1 attn-cp-size=1 enable-dsa-prefill-context-parallel
-        dsa-prefill-cp-mode= enable-quant-communications""",
+        "a prompt is not split among ranks; --pp-size keeps several of its chunks in flight",
+        "attn-cp-size=1 enable-dsa-prefill-context-parallel dsa-prefill-cp-mode=",
     ),
     (
         "refused",
-        "replicas are workers here: use --decode-workers",
-        "dp-size=1 enable-dp-attention",
+        "ranks exchange activations as they are; leave the flag out",
+        """enable-quant-communications deepep-dispatcher-output-dtype=auto
+        flashinfer-mxfp4-moe-precision=default""",
     ),
     (
         "refused",
-        "a worker cannot span machines; start whole workers on each, with one --redis-url",
-        "nnodes=1 node-rank=0",
-    ),
-    (
-        "refused",
-        "a worker holds all of a model's experts and does not report their use; leave the flag out",
-        """ep-size=1 moe-dp-size=1 enable-ep-moe ep-num-redundant-experts=0
-        init-expert-location=trivial enable-eplb expert-distribution-recorder-mode=
-        enable-expert-distribution-metrics elastic-ep-backend=none
-        enable-elastic-expert-backup elastic-ep-rejoin
-        flashinfer-mxfp4-moe-precision=default
-        deepep-dispatcher-output-dtype=auto""",
+        "a group of ranks starts and ends as one; for more groups, raise --decode-workers",
+        "moe-dp-size=1 elastic-ep-backend=none enable-elastic-expert-backup elastic-ep-rejoin",
     ),
     (
         "refused",
@@ -274,7 +270,7 @@ TABLE: list[tuple[Outcome, str, str]] = [
     ),
 ]
 
-# Other names for some of those.
+# Other names for some of those, and for some settings.
 SPELLINGS = {
     "tp": "tp_size",
     "tensor_parallel_size": "tp_size",
@@ -302,7 +298,8 @@ ONLY_OURS = frozenset(
     schedule_ageing_seconds cors_allow_origins grammar_timeout custom_logit_processors
     response_store_mb response_store_seconds session_store_mb session_timeout max_image_mb
     max_image_pixels max_media_mb allowed_media_domains allowed_media_networks
-    allowed_local_media_path disable_adaptive_speculation state_dir""".split()  # noqa: SIM905
+    allowed_local_media_path disable_adaptive_speculation state_dir prefill_tp_size
+    decode_tp_size""".split()  # noqa: SIM905
 )
 
 

@@ -16,6 +16,7 @@ from baton.config.declaration import (
 )
 from baton.config.live_flags import AdapterFlags, WeightFlags
 from baton.config.media_flags import MediaFlags
+from baton.config.parallel_flags import ParallelFlags
 from baton.config.router_flags import GatewayFlags, LimitFlags, MetricFlags
 from baton.config.speculation_flags import SpeculationFlags
 from baton.config.worker_flags import CacheFlags, EngineFlags, GpuFlags, QueueFlags
@@ -189,6 +190,7 @@ class Settings(
     AgentFlags,
     MediaFlags,
     EngineFlags,
+    ParallelFlags,
     CacheFlags,
     QueueFlags,
     SpeculationFlags,

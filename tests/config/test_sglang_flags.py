@@ -14,7 +14,6 @@ from baton.config.settings import Settings
 
 with (Path(__file__).parent / "sglang_flags.tsv").open() as table:
     ROWS = {row["flag"][2:].replace("-", "_"): row for row in csv.DictReader(table, delimiter="\t")}
-PARALLEL = {"tp_size", "dp_size"}
 
 
 def read(line):
@@ -38,7 +37,7 @@ def test_each_has_exactly_one_outcome_and_each_core_one_is_honoured():
     assert FLAGS.keys() - ROWS.keys() == ONLY_OURS
     foreign = {name: flag.outcome for name, flag in FOREIGN.items() if name in ROWS}
     core = {name for name in foreign if ROWS[name]["class"] == "core"}
-    assert {name for name in core if foreign[name] != "always"} == PARALLEL
+    assert {foreign[name] for name in core} == {"always"}
 
 
 def test_a_notice_is_only_for_internals_and_libraries():
@@ -47,8 +46,7 @@ def test_a_notice_is_only_for_internals_and_libraries():
     loader = "remote_instance_weight_loader"
     libraries = {"disaggregation_transfer_backend", f"{loader}_backend"}
     libraries.add(f"{loader}_start_seed_via_transfer_engine")
-    addresses = {"disaggregation_bootstrap_port", "dist_init_addr"}
-    addresses.add(f"{loader}_send_weights_group_ports")
+    addresses = {"disaggregation_bootstrap_port", f"{loader}_send_weights_group_ports"}
     # A tree of drafts would give the same answers as a chain.
     assert features == libraries | addresses | {"speculative_eagle_topk"}
 
