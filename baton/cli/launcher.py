@@ -17,11 +17,19 @@ from urllib.parse import quote
 from baton.cli.children import STOP_SECONDS, Child, start_redis, start_service, stop
 from baton.cli.progress import Board
 from baton.cli.restarts import Keeper
-from baton.cli.topology import Service, first_to_start, of_role, plan_services, settle
+from baton.cli.topology import (
+    Service,
+    first_to_start,
+    leads_elsewhere,
+    of_role,
+    plan_services,
+    settle,
+)
 from baton.cluster.trust import Trust
 from baton.config.cache import check_cache_flags
 from baton.config.errors import StartupError
 from baton.config.host import listen, redis_program
+from baton.config.mesh import Mesh, check_parallel_flags
 from baton.config.settings import Role, Settings
 from baton.config.tls import cluster_certificates, gateway_certificates
 from baton.deploy.scaling import Scaling
@@ -36,20 +44,30 @@ NO_REDIS = (
     "found no redis-server or valkey-server, so the router guesses where pages are cached; "
     "install one (apt install redis-server, brew install redis) or pass --redis-url"
 )
+NO_STATE = (
+    "workers lead on several machines, so updates, new adapters and pauses are refused "
+    "unless all get a --state-dir that they share"
+)
 
 
 def serve(settings: Settings, scaling: Scaling | None = None) -> int:
     """With `scaling`, the settings' counts of workers are the most that there will be."""
     # What can fail is tried before a download, and in the order of its cost.
-    with listen(settings.host, settings.port_for("router"), "--port"):
-        listen(settings.host, settings.public_grpc_port, "--grpc-port").close()
+    if scaling and settings.nnodes > 1 and not all(b.is_fixed for b in scaling.bounds.values()):
+        raise StartupError("--nnodes needs fixed numbers of workers, the same on every machine")
+    if not settings.node_rank:
+        with listen(settings.host, settings.port_for("router"), "--port"):
+            listen(settings.host, settings.public_grpc_port, "--grpc-port").close()
     settings = prepare(settings)
     with private_folder() as folder:
-        return asyncio.run(Launcher(settings, folder, scaling).run())
+        kind = Outpost if settings.node_rank else Launcher
+        return asyncio.run(kind(settings, folder, scaling).run())
 
 
 def prepare(settings: Settings) -> Settings:
     """Checks the flags, settles what they leave open, and fetches the model."""
+    check_parallel_flags(settings, "decode")
+    check_parallel_flags(settings, "prefill")
     check_cache_flags(settings)
     settings.check_speculation()
     settings.listed_adapters()
@@ -61,8 +79,10 @@ def prepare(settings: Settings) -> Settings:
             log.warning("no other service can join, unless all get the same BATON_CLUSTER_TOKEN")
         settings = replace(settings, cluster_token=secrets.token_hex(32))
     settings = settle(settings)
+    if leads_elsewhere(settings) and not settings.state_dir:
+        log.warning(NO_STATE)
     read_config(settings)
-    if not settings.skip_tokenizer_init:
+    if not (settings.skip_tokenizer_init or settings.node_rank):
         fetch_tokenizer(settings)
     for each in filter(None, [draft_settings(settings), settings]):
         fetch_model(each)
@@ -200,18 +220,45 @@ class Launcher:
         await keeper.retire(self._settings.drain_timeout + STOP_SECONDS)
         self._keepers.pop(keeper).cancel()
 
+    def _drains(self, role: str) -> bool:
+        return role == "router"
+
     async def _drain(self) -> None:
-        """Until the router has finished its requests, or another signal comes."""
-        router = next(keeper for keeper in self._keepers if keeper.role == "router")
-        router.may_restart.clear()
-        if router.child.process.returncode is not None:
-            return
-        router.child.send(signal.SIGTERM)
+        """Until the requests have finished, or another signal comes."""
+        keepers = [keeper for keeper in self._keepers if self._drains(keeper.role)]
+        for keeper in keepers:
+            keeper.may_restart.clear()
+        busy = {keeper for keeper in keepers if keeper.is_serving}
+        for keeper in busy:
+            keeper.child.send(signal.SIGTERM)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.drain_timeout + STOP_SECONDS):
-                while (await self._events.get())[0] not in (None, router):
-                    pass
+                while busy and (sender := (await self._events.get())[0]):
+                    busy.discard(sender)
 
     async def _stop(self, chosen: Callable[[str], bool]) -> None:
         children = [keeper.child for keeper in self._keepers if chosen(keeper.role)]
         await stop(children, signal.SIGINT, STOP_SECONDS)
+
+
+class Outpost(Launcher):
+    """On a machine other than the first, which has only its part of each worker."""
+
+    async def _start(self) -> None:
+        for service in plan_services(self._settings, self._folder, None):
+            await self._launch(service)
+
+    def _announce(self, board: Board, banner: str) -> None:
+        settings, parts = self._settings, []
+        for keeper in self._keepers:
+            mesh = Mesh.of(settings, "decode" if keeper.role == "decode" else "prefill")
+            last = mesh.rank + mesh.per_node - 1
+            ranks = f"ranks {mesh.rank} to {last}" if mesh.per_node > 1 else f"rank {last}"
+            parts.append(f"{ranks} of {keeper.name}")
+        board.announce(
+            f"Baton is ready on machine {settings.node_rank} of {settings.nnodes}, "
+            f"with {' and '.join(parts)}; requests go to machine 0"
+        )
+
+    def _drains(self, role: str) -> bool:
+        return True

@@ -30,6 +30,10 @@ class Keeper:
         self.may_restart, self.restarts = asyncio.Event(), 0
         self._starting = asyncio.Lock()
 
+    @property
+    def is_serving(self) -> bool:
+        return self.child.process.returncode is None and not self.child.is_loading
+
     async def run(self) -> None:
         failures = 0
         while True:

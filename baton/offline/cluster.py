@@ -34,6 +34,10 @@ def settings_for(given: Mapping[str, Any]) -> Settings:
     settings = read_settings(given, os.environ, DEFAULTS)
     if settings.disaggregation_mode != "null":
         raise StartupError("--disaggregation-mode is for servers; this starts both roles")
+    if settings.node_rank:
+        raise StartupError(
+            "--node-rank: requests go to machine 0; on the others, run `baton serve` with its flags"
+        )
     return settings
 
 
