@@ -9,6 +9,7 @@ from typing import Any, get_args
 from baton.cli.parser import add_flag
 from baton.config.errors import StartupError
 from baton.config.host import join_address
+from baton.config.parallel_flags import split_address
 from baton.config.settings import Role, Settings
 from baton.config.tls import cluster_certificates, gateway_certificates
 
@@ -38,6 +39,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     role: Role = arguments.service
     host, port = LOOPBACKS.get(settings.host, settings.host), settings.port_for(role)
     on_socket = settings.socket and role != "router"
+    if settings.node_rank and settings.dist_init_addr and "host" not in arguments:
+        # Only machine 0 listens, and it serves only while the ranks here do.
+        host, on_socket = split_address(settings.dist_init_addr)[0], False
     if not (port or on_socket):
         raise StartupError("--port 0 does not say where the service listens; name its port")
     address = f"unix:{settings.socket}" if on_socket else join_address(host, port)

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from baton.cli.health import ask_member
+from baton.cli.health import ask_member, run
+from baton.cli.main import make_parser
 from baton.cluster.rpc import RpcServer
 from baton.config.settings import Settings
 from tests.rig.certificates import make_certificate
@@ -68,6 +69,18 @@ def test_a_member_is_asked_through_the_clusters_tls_and_must_answer(tiny, tmp_pa
             assert health("tokenizer", environment=variables)[0] == 1
         finally:
             tokenizer.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("node", "words", "asked"),
+    [(0, [], "unix:here"), (1, [], "first:30030"), (1, ["--host", "named"], "unix:here")],
+)
+def test_on_a_workers_other_machines_the_first_is_asked(monkeypatch, node, words, asked):
+    addresses = []
+    monkeypatch.setattr("baton.cli.health.ask_member", lambda at, _: addresses.append(at))
+    settings = Settings(socket="here", nnodes=2, node_rank=node, dist_init_addr="first:5000")
+    assert run(make_parser().parse_args(["health", "decode", *words]), settings) == 0
+    assert addresses == [asked]
 
 
 def test_a_member_that_drains_is_not_healthy():
