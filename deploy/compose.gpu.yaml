@@ -1,4 +1,4 @@
-# Gives each worker an NVIDIA GPU of its own, and what RDMA needs:
+# Gives each rank of each worker an NVIDIA GPU of its own, and what NCCL and RDMA need:
 #
 #     docker compose -f compose.yaml -f compose.gpu.yaml up --build --wait
 x-image: &image
@@ -13,13 +13,13 @@ x-worker: &worker
     BATON_TURN_FILE: ""
     CUDA_DEVICE_ORDER: PCI_BUS_ID
   # With `count: 1` every replica would get the same GPU, and could not map its peers' memory.
-  # So each sees them all, and claims a free one by a lock in /locks.
+  # So each sees them all, and claims free ones by locks in /locks.
   deploy:
     resources:
       reservations:
         devices:
           - { driver: nvidia, count: all, capabilities: [gpu] }
-  # The host's shared memory and process ids, by which UCX uses NVLink or PCIe in place of TCP.
+  # The host's shared memory and process ids, by which UCX and NCCL use NVLink or PCIe, not TCP.
   ipc: host
   pid: host
   # RDMA pins the memory that it moves.

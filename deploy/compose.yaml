@@ -68,6 +68,8 @@ x-worker: &worker
     BATON_LOCAL_WORKERS: ${BATON_LOCAL_WORKERS:-4}
     BATON_TURN_FILE: ${BATON_TURN_FILE-/locks/turn}
     LOCKS_DIR: /locks
+  # A worker's ranks meet in shared memory, of which Docker would give 64 MB. Only use takes any.
+  shm_size: 2gb
   volumes:
     - model-cache:/home/baton/.cache
     - ${MODELS_DIR:-models}:/models:ro

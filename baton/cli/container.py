@@ -10,11 +10,11 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, cast, get_args
 from urllib.parse import quote
 
 from baton.cli import main as cli
@@ -22,6 +22,7 @@ from baton.config.devices import gpu_ids, wants_gpu
 from baton.config.errors import StartupError
 from baton.config.flags import FLAGS, convert, option, variable_name
 from baton.config.logs import configure_logs, hold_logs
+from baton.config.mesh import Mesh
 from baton.config.settings import Role, Settings
 
 log = logging.getLogger("baton.cli.container")
@@ -96,35 +97,55 @@ def run_redis(command: list[str]) -> NoReturn:
     os.execvp(command[0], [command[0], "-", *command[1:]])
 
 
-def claim(kind: str, numbers: Iterable[int]) -> int | None:
-    """The first that no other worker has. It is ours until this process ends, however it does."""
-    for number in numbers:
-        path = folder("LOCKS_DIR") / f"{kind}-{number}"
-        try:
-            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise StartupError(f"cannot open {path}: {error.strerror}") from None
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return number
-        os.close(lock)
+def lock(name: str, held: ExitStack, wait: bool = False) -> None:
+    path = folder("LOCKS_DIR") / name
+    try:
+        file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StartupError(f"cannot open {path}: {error.strerror}") from None
+    held.callback(os.close, file)
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def claim(kind: str, choices: Iterable[Sequence[int]]) -> Sequence[int] | None:
+    """The first of which no other worker has any. It is ours until this process ends."""
+    with ExitStack() as turn:
+        # Else two could each hold a part of what the other wants, and both give up.
+        lock("claims", turn, wait=True)
+        for numbers in choices:
+            with suppress(BlockingIOError), ExitStack() as held:
+                for number in numbers:
+                    lock(f"{kind}-{number}", held)
+                held.pop_all()
+                return numbers
     return None
 
 
-def claim_gpu(role: str, gpus: range) -> int:
-    """Prefill leaves the first alone, since nothing is served without a decode worker."""
-    gpu = claim("gpu", gpus if role == "decode" else gpus[:0:-1])
-    if gpu is None:
+def claim_gpu(role: Role, settings: Settings) -> int:
+    """The first of adjacent ones, a GPU for each rank.
+
+    Prefill leaves the first decode worker's alone, since nothing is served without that.
+    """
+    gpus = gpu_ids(settings)
+    ranks, kept = (Mesh.of(settings, each).size for each in (role, "decode"))
+    runs = [gpus[first : first + ranks] for first in range(len(gpus) - ranks + 1)]
+    if not runs:
         raise StartupError(
-            f"no GPU is left for this {role} worker: there are {len(gpus)}, each takes one worker, "
-            "and the first is kept for decode; lower --scale, on one GPU to prefill=0"
+            f"this {role} worker has {ranks} ranks, and there are {len(gpus)} GPUs; "
+            "lower --tp-size or --pp-size"
         )
-    log.info("this worker has GPU %d", gpu)
-    return gpu
+    if (ours := claim("gpu", runs if role == "decode" else runs[kept:][::-1])) is None:
+        lack = "no GPU is" if ranks == 1 else f"no {ranks} adjacent GPUs are"
+        raise StartupError(
+            f"{lack} left for this {role} worker: there are {len(gpus)}, each takes one rank, and "
+            f"decode keeps the first {kept}; lower --scale, to prefill=0 if only one worker fits"
+        )
+    log.info("this worker has GPU %s", ", ".join(map(str, ours)))
+    return ours[0]
 
 
 def claim_memory(settings: Settings) -> None:
-    if claim("memory", range(settings.local_workers)) is None:
+    if claim("memory", ([share] for share in range(settings.local_workers))) is None:
         log.warning(
             "there are more workers than the %d that divide the memory; raise BATON_LOCAL_WORKERS",
             settings.local_workers,
@@ -136,6 +157,10 @@ def fit_the_stack(settings: Settings) -> Settings:
     for name, remedy in COUNTS.items():
         if getattr(settings, name) != FLAGS[name].default:
             raise StartupError(f"{option(name)} starts no container: use {remedy}")
+    if settings.dp_size > 1 and not settings.enable_dp_attention:
+        raise StartupError("--dp-size starts no container: use DECODE_WORKERS")
+    if settings.nnodes > 1:
+        raise StartupError("--nnodes: the compose stack is one machine; see docs/scaling.md")
     changes: dict[str, Any] = {}
     # The published ports and the health checks count on what the variables say.
     for name, remedy in ADDRESSES.items():
@@ -154,7 +179,7 @@ def settle(role: str, settings: Settings) -> Settings:
     settings = with_secrets(role, fit_the_stack(settings))
     if role in ("prefill", "decode"):
         if wants_gpu(settings):
-            return replace(settings, base_gpu_id=claim_gpu(role, gpu_ids(settings)))
+            return replace(settings, base_gpu_id=claim_gpu(cast(Role, role), settings))
         claim_memory(settings)
     return settings
 

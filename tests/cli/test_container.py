@@ -96,8 +96,44 @@ def test_the_gpu_flags_say_which_may_be_claimed(place):
     assert [place(role, 6, **flags) for role in ("decode", "decode", "prefill")] == [1, 3, 5]
 
 
+def test_a_worker_gets_adjacent_gpus_for_all_its_ranks_or_none(place):
+    flags = {"tp_size": 2, "prefill_tp_size": 1, "pp_size": 2}
+    assert [place(role, 9, **flags) for role in ("prefill", "decode")] == [7, 0]
+    with pytest.raises(StartupError, match="no 4 adjacent GPUs are left for this decode worker"):
+        place("decode", 9, **flags)
+    assert [place("decode", 9) for _ in range(3)] == [4, 5, 6]
+
+
+def test_prefill_leaves_room_for_all_ranks_of_a_decode_worker(place):
+    flags = {"decode_tp_size": 4, "base_gpu_id": 1, "gpu_id_step": 2}
+    assert place("prefill", 10, **flags) == 9
+    with pytest.raises(StartupError, match=r"decode keeps the first 4.*prefill=0"):
+        place("prefill", 10, **flags)
+    assert place("decode", 10, **flags) == 1
+
+
+def test_workers_that_start_at_once_fill_the_machine():
+    runs = [range(first, first + 4) for first in range(29)]
+    with ThreadPoolExecutor(8) as threads:
+        claimed = list(threads.map(container.claim, ["gpu"] * 8, [runs, runs[::-1]] * 4))
+    assert sorted(gpu for run in claimed for gpu in run) == list(range(32))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tp_size": 4}, "has 4 ranks, and there are 2 GPUs"),
+        ({"dp_size": 2}, "starts no container: use DECODE_WORKERS"),
+        ({"tp_size": 2, "nnodes": 2}, "the compose stack is one machine"),
+    ],
+)
+def test_a_layout_that_the_stack_cannot_hold_is_refused(place, flags, message):
+    with pytest.raises(StartupError, match=message):
+        place("decode", 2, **flags)
+
+
 def test_a_killed_workers_gpu_is_free_again(place):
-    holder = "from baton.cli.container import claim; print(claim('gpu', [0]), 'held')"
+    holder = "from baton.cli.container import claim; print(*claim('gpu', [[0]]), 'held')"
     with Process([sys.executable, "-uc", f"{holder}; import signal; signal.pause()"]) as other:
         other.wait_for_log("0 held")
         assert place("decode", 2) == 1

@@ -127,6 +127,7 @@ def test_only_workers_get_gpus_and_what_rdma_needs():
         [gpus] = service["deploy"]["resources"]["reservations"]["devices"]
         assert (gpus["capabilities"], gpus["count"]) == (["gpu"], -1)
         assert service["ulimits"]["memlock"] == -1
+        assert int(service["shm_size"]) >= 2**30
         settings = settings_of(service)
         assert (settings.device, settings.local_workers, settings.turn_file) == ("cuda", 1, None)
 
