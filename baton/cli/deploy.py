@@ -37,7 +37,7 @@ def add_command(commands: Any) -> None:
         "--rdma-resource",
         metavar="NAME",
         type=spelled(r"[a-z0-9.-]+/[\w.-]+", "a resource's name, such as rdma/hca"),
-        help="Gives each worker one of this device plugin's adapters.",
+        help="Gives each worker's pod one of this device plugin's adapters.",
     )
 
 
@@ -59,8 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
     site = Site(arguments.namespace, arguments.image, arguments.rdma_resource)
     endpoint = Endpoint(read_spec(arguments.spec), site)
     sys.stdout.write(to_yaml(objects(endpoint)))
-    each = ", ".join(f"{k} {v}" for k, v in worker_resources(endpoint)["limits"].items())
-    log.info("%s, from %s, each with %s", describe(endpoint.bounds), endpoint.image, each)
+    log.info("%s, from %s", describe(endpoint.bounds), endpoint.image)
+    for role, mesh in endpoint.meshes.items():
+        each = ", ".join(f"{k} {v}" for k, v in worker_resources(endpoint, role)["limits"].items())
+        pods = f"{mesh.nodes} pods, each" if mesh.nodes > 1 else "a pod"
+        log.info("a %s worker is %s with %s", role, pods, each)
+    if any(map(endpoint.spans_nodes, endpoint.meshes)):
+        log.info("the cluster needs the LeaderWorkerSet controller")
     needed = sorted({f"{where.key} in {where.secret}" for where in endpoint.references.values()})
     log.info("pods start once these are in their Secrets: %s", ", ".join(needed))
     return 0

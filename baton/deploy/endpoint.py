@@ -11,10 +11,12 @@ from typing import Any
 from baton.config.cache import check_cache_flags
 from baton.config.errors import StartupError, suggest
 from baton.config.host import GB, is_wildcard
+from baton.config.parallel_flags import ParallelFlags
 from baton.config.settings import ModelFlags, Role, Settings, TokenizerFlags
 from baton.deploy.catalogue import GPUS
+from baton.deploy.layout import lay_out
 from baton.deploy.scaling import Bounds
-from baton.deploy.spec import FILE_FLAGS, SECRET_FLAGS, VARIABLES, Spec
+from baton.deploy.spec import FILE_FLAGS, SECRET_FLAGS, VARIABLES, WORKERS, Spec
 from baton.deploy.values import Reference
 from baton.services.router import infilling
 from baton.services.router.errors import RequestError
@@ -31,7 +33,7 @@ GENERATION = "baton/generation"
 LONGEST_NAME = 48
 # Of routers and of tokenizers, so that one can be away.
 COPIES = 2
-# A worker's millicores and bytes, with a GPU and without.
+# A rank's millicores and bytes, with a GPU and without.
 USUAL_CPUS = {True: 8000, False: 4000}
 USUAL_MEMORY = {True: 24 << 30, False: 16 << 30}
 OF_ONE_MACHINE = (
@@ -59,22 +61,21 @@ class Endpoint:
     def __init__(self, spec: Spec, site: Site) -> None:
         self.spec, self.site, self.name = spec, site, object_name(spec)
         self.secret = f"{self.name}-secrets"
-        self.flags, self.references = self._separate_secrets()
+        layout = lay_out(spec)
+        self.meshes = layout.meshes
+        self.flags, self.references = self._separate_secrets(layout.flags)
         self._adapt_flags()
         self.settings = Settings(**self.flags)
         self.template = self._read_template()
-        self.bounds: dict[Role, Bounds] = {
-            "prefill": spec.bounds(self.flags.pop("prefill_workers", None)),
-            "decode": spec.bounds(self.flags.pop("decode_workers", None)),
-        }
+        self.bounds: dict[Role, Bounds] = {role: spec.bounds(spec.fixed(role)) for role in WORKERS}
+        for role in WORKERS:
+            self.flags.pop(f"{role}_workers", None)
         if not self.bounds["decode"].most:  # So that workers refuse a model that generates.
             self.flags["decode_workers"] = 0
         tokenizers = self.flags.pop("tokenizer_worker_num", COPIES)
         self.copies: dict[Role, int] = {"router": COPIES, "tokenizer": tokenizers}
         usual_tag = "cuda" if spec.wants_gpu else "cpu"
         self.image = f"{site.repository}:{spec.inference_framework_image_tag or usual_tag}"
-        self.cpus = spec.cpus or USUAL_CPUS[spec.wants_gpu]
-        self.memory = spec.memory or USUAL_MEMORY[spec.wants_gpu]
         self._check()
 
     @property
@@ -94,6 +95,15 @@ class Endpoint:
         ways_to_meet = [self.references.get(name) for name in VARIABLES if is_for_meeting(name)]
         return digest([flags, self.image, self.template, ways_to_meet])[:8]
 
+    def spans_nodes(self, role: Role) -> bool:
+        return role in self.meshes and self.meshes[role].nodes > 1
+
+    def cpus(self, role: Role) -> int:
+        return self.spec.cpus or USUAL_CPUS[self.spec.wants_gpu] * self.meshes[role].per_node
+
+    def memory(self, role: Role) -> int:
+        return self.spec.memory or USUAL_MEMORY[self.spec.wants_gpu] * self.meshes[role].per_node
+
     def selector(self, component: str | None = None) -> dict[str, str]:
         return {NAME: "baton", INSTANCE: self.name} | ({COMPONENT: component} if component else {})
 
@@ -105,8 +115,8 @@ class Endpoint:
             "annotations": {key: note for key, note in notes.items() if note},
         }
 
-    def _separate_secrets(self) -> tuple[dict[str, Any], dict[str, Reference]]:
-        flags, references = dict(self.spec.flags), dict(self.spec.references)
+    def _separate_secrets(self, given: Json) -> tuple[Json, dict[str, Reference]]:
+        flags, references = dict(given), dict(self.spec.references)
         for name in FILE_FLAGS:
             if name in flags:
                 self.spec.refuse(name, "must be in a Secret here, as {secret: NAME, key: KEY}")
@@ -122,6 +132,11 @@ class Endpoint:
         for name in OF_ONE_MACHINE:
             self.spec.notice(name, "has no effect: each service has a pod of its own")
             self.flags.pop(name, None)
+        if all(mesh.size == 1 for mesh in self.meshes.values()):
+            for flag in fields(ParallelFlags):
+                self.flags.pop(flag.name, None)
+        elif self.spec.gpus is None and not self.spec.wants_gpu and "device" not in self.flags:
+            log.warning("the ranks compute on CPUs, as the spec has no `gpus` and no `gpu_type`")
         if not is_wildcard(self.flags.setdefault("host", "0.0.0.0")):
             self.spec.notice("host", "has no effect: a pod listens on all its addresses")
             self.flags["host"] = "0.0.0.0"
@@ -162,6 +177,8 @@ class Endpoint:
         for path in {settings.model_path, settings.tokenizer_path}:
             if path and path.startswith(("/", ".", "~")):
                 log.warning("%s is a folder, so it must be in the image, or on a volume", path)
+        if settings.init_expert_location != "trivial":
+            spec.notice("init_expert_location", "is a file, so it must be in the image")
         pages = settings.hicache_storage_gb * GB if settings.hicache_storage_backend else 0
         if spec.storage and spec.storage <= pages:
             spec.refuse("storage", "must be above `hicache_storage_gb`, or workers are evicted")
@@ -180,12 +197,16 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()
 
 
+def shortened(stem: str, whole: str, length: int) -> str:
+    return f"{stem[: length - 7].rstrip('-')}-{digest(whole)[:6]}"
+
+
 def object_name(spec: Spec) -> str:
     """A name that Kubernetes would refuse is respelled, and stays different from every other."""
     if re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", spec.name) and len(spec.name) <= LONGEST_NAME:
         return spec.name
     words = "-".join(re.findall("[a-z0-9]+", spec.name.lower()))
     stem = words if words[:1].isalpha() else f"baton-{words}"
-    name = f"{stem[: LONGEST_NAME - 7].rstrip('-')}-{digest(spec.name)[:6]}"
+    name = shortened(stem, spec.name, LONGEST_NAME)
     spec.notice("name", f"is not one that a Service may have, so the objects are called {name}")
     return name

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from baton.config.settings import Role
+from baton.deploy import groups
 from baton.deploy.endpoint import COMPONENT, GENERATION, Endpoint, Json
 from baton.deploy.pods import (
     REDIS_PORT,
@@ -23,6 +24,7 @@ from baton.deploy.scaling import KV_USAGE, QUEUE_SECONDS
 VERSIONS = {
     "Deployment": "apps/v1",
     "HorizontalPodAutoscaler": "autoscaling/v2",
+    groups.KIND: groups.VERSION,
     "NetworkPolicy": "networking.k8s.io/v1",
     "PodDisruptionBudget": "policy/v1",
     "PriorityClass": "scheduling.k8s.io/v1",
@@ -50,12 +52,12 @@ def objects(endpoint: Endpoint) -> Iterator[Json]:
         alone = {"replicas": 1, "strategy": {"type": "Recreate"}}
         yield deployment(endpoint, "redis", redis_pod(endpoint), alone)
     for role in endpoint.roles:
-        yield deployment(endpoint, role, service_pod(endpoint, role), rollout(endpoint, role))
+        yield (replicated := workload(endpoint, role))
         budget = {"maxUnavailable": 1, "selector": {"matchLabels": endpoint.selector(role)}}
         budget["unhealthyPodEvictionPolicy"] = "AlwaysAllow"
         yield make(endpoint, "PodDisruptionBudget", role, spec=budget)
         if role in endpoint.bounds and not endpoint.bounds[role].is_fixed:
-            yield autoscaler(endpoint, role)
+            yield autoscaler(endpoint, role, replicated)
 
 
 def make(endpoint: Endpoint, kind: str, part: str | None = None, **body: Any) -> Json:
@@ -72,19 +74,28 @@ def deployment(endpoint: Endpoint, component: str, pod: Json, rules: Json) -> Js
     return make(endpoint, "Deployment", component, spec=spec)
 
 
-def rollout(endpoint: Endpoint, role: Role) -> Json:
+def workload(endpoint: Endpoint, role: Role) -> Json:
     """Old pods stay until new ones serve, and behind the routers until the old routers are gone."""
     grace = grace_seconds(endpoint.settings.drain_timeout)
     overlap = 0 if role == "router" else HAND_OVER_SECONDS + grace
-    rules = {
+    if endpoint.spans_nodes(role):
+        spec = replicas(endpoint, role) | groups.set_spec(endpoint, role, overlap)
+        made = make(endpoint, groups.KIND, role, spec=spec)
+        made["metadata"]["name"] = groups.set_name(endpoint, role)
+        return made
+    rules = replicas(endpoint, role) | {
         "strategy": {"rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}},
         "minReadySeconds": overlap,
         "progressDeadlineSeconds": START_SECONDS + overlap,
     }
+    return deployment(endpoint, role, service_pod(endpoint, role), rules)
+
+
+def replicas(endpoint: Endpoint, role: Role) -> Json:
     if not (bounds := endpoint.bounds.get(role)):
-        return {"replicas": endpoint.copies[role]} | rules
+        return {"replicas": endpoint.copies[role]}
     # A count beside an autoscaler would undo its work at every apply.
-    return ({"replicas": bounds.most} if bounds.is_fixed else {}) | rules
+    return {"replicas": bounds.most} if bounds.is_fixed else {}
 
 
 def services(endpoint: Endpoint) -> Iterator[Json]:
@@ -107,6 +118,8 @@ def services(endpoint: Endpoint) -> Iterator[Json]:
     # Its name resolves once a worker of this generation is ready to take requests.
     taker: Role = "decode" if "decode" in endpoint.roles else "prefill"
     newest = endpoint.selector(taker) | {GENERATION: endpoint.generation}
+    if endpoint.spans_nodes(taker):
+        newest |= groups.LEADERS
     headless = {"clusterIP": "None"} | listing(newest, ports(endpoint, taker))
     yield make(endpoint, "Service", "decode", spec=headless)
     if endpoint.has_own_redis:
@@ -134,13 +147,15 @@ def network_policies(endpoint: Endpoint) -> Iterator[Json]:
             yield policy(role, rule(numbers))
         elif role == "tokenizer":
             yield policy(role, rule(numbers, "router"))
+        elif endpoint.meshes[role].dp > 1:  # A group's further workers listen on any free port.
+            yield policy(role, rule((), "router", *endpoint.bounds))
         else:  # NIXL listens on ports of its own choosing, and gives all who reach them the memory.
             yield policy(role, rule(numbers, "router"), rule((), *endpoint.bounds))
     if endpoint.has_own_redis:
         yield policy("redis", rule([REDIS_PORT], *endpoint.roles))
 
 
-def autoscaler(endpoint: Endpoint, role: Role) -> Json:
+def autoscaler(endpoint: Endpoint, role: Role, scaled: Json) -> Json:
     """deploy/kubernetes/prometheus-adapter.yaml makes these metrics."""
 
     def metric(name: str, kind: str, amount: float) -> Json:
@@ -155,13 +170,15 @@ def autoscaler(endpoint: Endpoint, role: Role) -> Json:
         ]
     else:
         seats = endpoint.settings.max_running_requests or USUAL_PER_WORKER
+        # The sums are over workers, and with data-parallel attention a replica holds several.
+        workers, requests = endpoint.meshes[role].dp, endpoint.spec.per_worker or seats
         metrics = [
-            metric("baton_decode_kv_usage", "AverageValue", KV_USAGE),
-            metric("baton_decode_requests", "AverageValue", endpoint.spec.per_worker or seats),
+            metric("baton_decode_kv_usage", "AverageValue", workers * KV_USAGE),
+            metric("baton_decode_requests", "AverageValue", workers * requests),
         ]
-    target = {"apiVersion": "apps/v1", "kind": "Deployment", "name": f"{endpoint.name}-{role}"}
+    target = {key: scaled[key] for key in ("apiVersion", "kind")}
     spec = {
-        "scaleTargetRef": target,
+        "scaleTargetRef": target | {"name": scaled["metadata"]["name"]},
         "minReplicas": endpoint.bounds[role].fewest,
         "maxReplicas": endpoint.bounds[role].most,
         "metrics": metrics,

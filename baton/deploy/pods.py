@@ -5,10 +5,11 @@ import posixpath
 from collections.abc import Iterator
 
 from baton.config.flags import FLAGS, to_text, variable_name
+from baton.config.mesh import Mesh
 from baton.config.settings import DEFAULT_PORTS, Role
 from baton.deploy.catalogue import GKE_GPUS, GPUS
 from baton.deploy.endpoint import GENERATION, Endpoint, Json
-from baton.deploy.spec import FILE_FLAGS, VARIABLES
+from baton.deploy.spec import FILE_FLAGS, VARIABLES, WORKERS
 from baton.deploy.values import Reference
 
 USER, HOME = 1000, "/home/baton"
@@ -41,6 +42,7 @@ CONFINED = {
 def service_pod(endpoint: Endpoint, role: Role) -> Json:
     settings, is_worker = endpoint.settings, role in endpoint.bounds
     disks = list(volumes(endpoint, role))
+    resources = worker_resources(endpoint, role) if is_worker else modest("500m", "1Gi", "4Gi")
     container = {
         "name": role,
         "image": endpoint.image,
@@ -48,7 +50,7 @@ def service_pod(endpoint: Endpoint, role: Role) -> Json:
         "args": [role],
         "env": list(environment(endpoint, role)),
         "ports": [{"name": name, "containerPort": n} for name, n in ports(endpoint, role).items()],
-        "resources": worker_resources(endpoint) if is_worker else modest("500m", "1Gi", "4Gi"),
+        "resources": resources,
         **probes(endpoint, role),
         "volumeMounts": [{"name": disk["name"], "mountPath": path} for path, disk in disks],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -129,6 +131,12 @@ def environment(endpoint: Endpoint, role: Role) -> Iterator[Json]:
     flags = {n: v for n, v in endpoint.flags.items() if role == "router" or n not in ONLY_ROUTER}
     secrets = references(endpoint, role)
     flags |= {name: f"{FILES}/{name}" for name in FILE_FLAGS if secrets.pop(name, None)}
+    if endpoint.spans_nodes(role):
+        mesh = endpoint.meshes[role]
+        flags["nnodes"] = mesh.nodes
+        # A worker checks both roles against its --nnodes, and the other may have fewer nodes.
+        if any(Mesh.of(endpoint.settings, each).size % mesh.nodes for each in WORKERS):
+            flags |= {f"{each}_tp_size": mesh.tp for each in WORKERS}
     # So that a new router never meets an old model's worker.
     flags["cluster_generation"] = endpoint.generation
     if endpoint.has_own_redis:
@@ -164,7 +172,7 @@ def volumes(endpoint: Endpoint, role: Role) -> Iterator[tuple[str, Json]]:
     """Each with the path at which it is mounted."""
     yield HOME, {"name": "home", "emptyDir": {}}
     yield "/tmp", {"name": "tmp", "emptyDir": {}}
-    if role in endpoint.bounds:  # UCX needs more than a container's usual 64 MB.
+    if role in endpoint.bounds:  # UCX and NCCL need more than a container's usual 64 MB.
         yield "/dev/shm", {"name": "shm", "emptyDir": {"medium": "Memory"}}
     for number, folder in enumerate(folders(endpoint)):
         yield folder, {"name": f"folder-{number}", "emptyDir": {}}
@@ -189,7 +197,7 @@ def folders(endpoint: Endpoint) -> list[str]:
 
 def probes(endpoint: Endpoint, role: Role) -> Json:
     """A kubelet has no client certificate and speaks gRPC only in the clear, unlike our command."""
-    own: Json = {"exec": {"command": ["baton", "health", role]}}
+    own = health_command(role)
     port, given = next(iter(ports(endpoint, role).values())), endpoint.references
     if role == "router":
         scheme = "HTTPS" if "ssl_certfile" in given else "HTTP"
@@ -205,6 +213,10 @@ def probes(endpoint: Endpoint, role: Role) -> Json:
         # One that leaves of its own accord is not serving while it drains.
         "livenessProbe": probe(alive, 2 * grace_seconds(endpoint.settings.drain_timeout)),
     }
+
+
+def health_command(role: Role) -> Json:
+    return {"exec": {"command": ["baton", "health", role]}}
 
 
 def probe(action: Json, patience: int) -> Json:
@@ -232,14 +244,15 @@ def modest(cpu: str, memory: str, most_memory: str) -> Json:
     return {"requests": {"cpu": cpu, "memory": memory}, "limits": {"memory": most_memory}}
 
 
-def worker_resources(endpoint: Endpoint) -> Json:
+def worker_resources(endpoint: Endpoint, role: Role) -> Json:
     """A worker takes its threads and its pool's size from these limits."""
-    cpu = f"{endpoint.cpus}m" if endpoint.cpus % 1000 else str(endpoint.cpus // 1000)
-    amounts = {"cpu": cpu, "memory": quantity(endpoint.memory)}
+    millicores = endpoint.cpus(role)
+    cpu = f"{millicores}m" if millicores % 1000 else str(millicores // 1000)
+    amounts = {"cpu": cpu, "memory": quantity(endpoint.memory(role))}
     if endpoint.spec.storage:
         amounts["ephemeral-storage"] = quantity(endpoint.spec.storage)
     if endpoint.spec.wants_gpu:
-        amounts[GPU] = "1"
+        amounts[GPU] = str(endpoint.meshes[role].per_node)
     if endpoint.site.rdma_resource:
         amounts[endpoint.site.rdma_resource] = "1"
     return {"requests": amounts, "limits": amounts}

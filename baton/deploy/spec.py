@@ -49,7 +49,7 @@ READERS: dict[str, Callable[[Entry], Any]] = {
 }
 # Keys that are other names for flags.
 FLAG_KEYS = {"quantize": "quantization"}
-ONE_DEVICE = "a worker computes on one device, so the model must fit one"
+WORKERS: tuple[Role, ...] = ("prefill", "decode")
 SECRET_FLAGS = tuple(name for name, flag in FLAGS.items() if flag.metadata["secret"])
 FILE_FLAGS = tuple(
     f"{door}_{file}" for door in ("ssl", "cluster") for file in ("certfile", "keyfile", "ca_certs")
@@ -74,14 +74,14 @@ class Spec:
     min_workers: int = 1
     max_workers: int | None = None
     per_worker: int | None = None
-    # Of each worker, in millicores and bytes.
+    # Of each of a worker's pods, in millicores and bytes.
     cpus: int | None = None
     memory: int | None = None
     storage: int | None = None
     gpus: int | None = None
     gpu_type: str | None = None
-    nodes_per_worker: int = 1
-    num_shards: int = 1
+    nodes_per_worker: int | None = None
+    num_shards: int | None = None
     high_priority: bool = False
     labels: dict[str, str] = field(default_factory=dict)
     # As JSON.
@@ -92,6 +92,16 @@ class Spec:
     @property
     def wants_gpu(self) -> bool:
         return bool(self.gpus or self.gpu_type or self.flags.get("device") == "cuda")
+
+    @property
+    def copies(self) -> int | None:
+        """The decode workers that `dp_size` asks for, unless it divides one worker's ranks."""
+        size = self.flags.get("dp_size", 1)
+        return size if size > 1 and not self.flags.get("enable_dp_attention") else None
+
+    def fixed(self, role: Role) -> int | None:
+        """The number of a role's workers, if a flag gives it."""
+        return self.flags.get(f"{role}_workers", self.copies if role == "decode" else None)
 
     def bounds(self, fixed: int | None) -> Bounds:
         """Of a role's workers, unless a flag has fixed their number."""
@@ -158,9 +168,6 @@ def is_reference(entry: Entry) -> bool:
 
 
 def check_features(spec: Spec) -> None:
-    for key in ("num_shards", "nodes_per_worker", "gpus"):
-        if (getattr(spec, key) or 0) > 1:
-            spec.refuse(key, f"above 1 is refused: {ONE_DEVICE}; for more, raise `max_workers`")
     if spec.chat_template_override and "chat_template" in spec.flags:
         spec.refuse("chat_template", "and `chat_template_override` name two templates")
     if spec.flags.get("disaggregation_mode", "null") != "null":
@@ -174,11 +181,15 @@ def check_workers(spec: Spec) -> None:
         spec.notice("min_workers", "is taken as 1: a router with no decode worker is not ready")
     if spec.flags.get("decode_workers") == spec.flags.get("prefill_workers") == 0:
         spec.refuse("decode_workers", "and `prefill_workers` cannot both be 0")
-    roles: tuple[Role, ...] = ("prefill", "decode")
-    for role in roles:
-        if spec.origins.keys() & {"min_workers", "max_workers"}:
+    if spec.copies and spec.fixed("decode") != spec.copies:
+        complaint = f"and `dp_size`, which is {spec.copies}, both count the decode workers"
+        spec.refuse("decode_workers", f"{complaint}: give one")
+    if spec.origins.keys() & {"min_workers", "max_workers"}:
+        for role in WORKERS:
             spec.notice(f"{role}_workers", f"fixes their number, so {role} does not scale")
-    if spec.bounds(spec.flags.get("decode_workers")).is_fixed:
+        if spec.copies:
+            spec.notice("dp_size", "fixes the number of decode workers, so decode does not scale")
+    if spec.bounds(spec.fixed("decode")).is_fixed:
         spec.notice("per_worker", "has no effect: the number of decode workers is fixed")
 
 

@@ -26,9 +26,9 @@ PATIENCE = 240
 class RunningPod(Server):
     """A pod's container, as a service of compose's would be started."""
 
-    def __init__(self, stack, manifests, name, folder, host_name=None):
-        self.pod = pod = Pod(manifests, name)
-        self.role = name.removeprefix("chat-")
+    def __init__(self, stack, manifests, name, folder, host_name=None, node=0):
+        self.pod = pod = Pod(manifests, name, node)
+        self.role = pod.container["name"]
         volumes = {volume["name"]: volume for volume in pod.spec.get("volumes", ())}
         mounts = {m["mountPath"]: volumes[m["name"]] for m in pod.container.get("volumeMounts", ())}
         bound = [{"type": "bind", "source": folder / "models", "target": "/models"}]
@@ -57,6 +57,8 @@ class RunningPod(Server):
         with contextlib.suppress(OSError):
             if get := probe.get("httpGet"):
                 return requests.get(f"http://{host}:{get['port']}{get['path']}", timeout=10).ok
+            if "exec" in probe:
+                return not self.container.run(*probe["exec"]["command"]).returncode
             if "tcpSocket" in probe:
                 socket.create_connection((host, probe["tcpSocket"]["port"]), 10).close()
                 return True
@@ -68,6 +70,18 @@ class RunningPod(Server):
     def wait_until_ready(self):
         for kind in ("startup", "readiness", "liveness"):
             wait_for(lambda kind=kind: self.passes(kind), PATIENCE)
+
+
+def run_in_cluster(scenario, folder):
+    with (
+        private_network() as network,
+        ThreadPoolExecutor(1, initializer=network.enter_hub) as hub,
+        Stack({}, network, folder) as stack,
+    ):
+        try:
+            hub.submit(scenario, stack).result()
+        finally:
+            print(*(f"--- {each.name}\n{each.log}" for each in stack.containers), sep="\n")
 
 
 @pytest.mark.usefixtures("namespaces")
@@ -114,15 +128,39 @@ def test_the_pods_serve_and_a_new_model_starts_beside_the_old_without_meeting_it
             assert (answer == before) == is_old and len(each.workers("decode")) == 1
         assert [pod.container.terminate() for pod in (old_router, others[-1])] == [0, 0]
 
-    with (
-        private_network() as network,
-        ThreadPoolExecutor(1, initializer=network.enter_hub) as hub,
-        Stack({}, network, tmp_path) as stack,
-    ):
-        try:
-            hub.submit(scenario, stack).result()
-        finally:
-            print(*(f"--- {each.name}\n{each.log}" for each in stack.containers), sep="\n")
+    run_in_cluster(scenario, tmp_path)
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_worker_on_two_nodes_takes_a_hand_off_and_its_pods_leave_together(tmp_path):
+    save_random(tmp_path / "models" / "chat", "llama")
+    keys = {"huggingface_repo": None, "checkpoint_path": "/models/chat", "gpus": 0}
+    keys |= {
+        "nodes_per_worker": 2,
+        "prefill_tp_size": 1,
+        "api_key": {"secret": "keys", "key": "api"},
+    }
+    manifests, group = render(tmp_path, **keys), "chat-decode-group"
+
+    def scenario(stack):
+        # It starts before its leader's name resolves.
+        follower = RunningPod(stack, manifests, group, tmp_path, node=1)
+        parts = "redis", "tokenizer", "prefill", "router"
+        *_, router = [RunningPod(stack, manifests, f"chat-{part}", tmp_path) for part in parts]
+        assert not follower.passes("readiness")
+        address = follower.pod.injected["LWS_LEADER_ADDRESS"]
+        leader = RunningPod(stack, manifests, group, tmp_path, address)
+        leader.wait_until_ready()
+        assert follower.passes("readiness")
+        router.wait_until_ready()
+        wait_for(lambda: router.workers("prefill"), PATIENCE)
+        sampling = {"max_new_tokens": 20, "ignore_eos": True}
+        assert len(router.generate(token_ids(40, 0), sampling)["output_ids"]) == 20
+        assert router.metric("baton:kv_received_pages_total", transport="nixl") == 2
+        assert len(router.workers("decode")) == 1
+        assert follower.container.terminate() == leader.container.process.wait(PATIENCE) == 0
+
+    run_in_cluster(scenario, tmp_path)
 
 
 def test_prometheus_answers_what_the_autoscalers_ask_and_counts_a_worker_once(scripted, tmp_path):

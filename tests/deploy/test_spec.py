@@ -88,11 +88,19 @@ def test_a_launch_request_deploys_as_it_is_with_a_notice_for_each_hosting_key(tm
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"num_shards": 2}, "above 1 is refused"),
-        ({"nodes_per_worker": 2}, "above 1 is refused"),
-        ({"gpus": 8}, "above 1 is refused"),
+        ({"num_shards": 2, "tp_size": 4}, "is 4, but `num_shards` is 2"),
+        ({"nodes_per_worker": 2, "nnodes": 1}, "is 1, but `nodes_per_worker` is 2"),
+        ({"num_shards": 1, "gpus": 8}, "`gpus: 1` or a tensor-parallel size of 8 would"),
+        ({"tp_size": 16, "gpus": 8}, "`gpus: 16` or `nodes_per_worker: 2` or a"),
+        ({"num_shards": 4, "nodes_per_worker": 3}, "4 ranks: 1, 2 or 4 would, not 3"),
+        ({"gpus": 4, "pp_size": 3}, "4 GPUs: 1, 2 or 4 would, not 3"),
+        ({"gpus": 4, "ep_size": 3}, "1, 2 or 4 would, not 3"),
+        ({"gpus": 4, "enable_dp_attention": True, "dp_size": 3}, "1, 2 or 4 would, not 3"),
+        ({"gpus": 4, "nodes_per_worker": 2, "prefill_tp_size": 5}, "4 or 8 would"),
+        ({"enable_eplb": True}, "above 1"),
+        ({"dp_size": 8, "gpus": 8}, "say with `num_shards`"),
+        ({"dp_size": 2, "decode_workers": 3}, "both count the decode workers"),
         ({"quantize": "bitsandbytes"}, "docs/quantization.md lists"),
-        ({"tp_size": 2}, "must fit one device"),
         ({"disaggregation_mode": "decode"}, "is refused"),
         ({"max_worker": 2}, "did you mean max_workers?"),
         ({"gpu": 1}, "did you mean gpus?"),
@@ -203,6 +211,11 @@ def test_values_as_people_write_them(tmp_path, line, key, value):
         ({"enable_trace": True}, "add an `otlp_traces_endpoint`"),
         ({"host": "localhost"}, "host has no effect"),
         ({"base_gpu_id": 3}, "base_gpu_id has no effect"),
+        ({"node_rank": 1}, "node_rank has no effect"),
+        ({"dist_init_addr": "first:5000"}, "dist_init_addr has no effect"),
+        ({"dp_size": 2, "max_workers": 4}, "dp_size fixes the number of decode workers"),
+        ({"num_shards": 8}, "the ranks compute on CPUs"),
+        ({"num_shards": 4, "prefill_tp_size": 1, "decode_tp_size": 2}, "num_shards has no effect"),
     ],
 )
 def test_a_key_that_does_not_do_just_what_it_says_gets_a_notice(tmp_path, caplog, keys, remark):
@@ -261,6 +274,32 @@ def test_prefill_scales_over_the_gpus_that_decode_leaves(tmp_path, monkeypatch, 
     monkeypatch.setattr(devices, "cards", lambda: [devices.Card("H100", 90, int(80 * GB))] * cards)
     _, scaling = plan_here(tmp_path, max_workers=3, device="cuda")
     assert scaling.bounds == {"prefill": Bounds(*prefill), "decode": Bounds(1, 3)}
+
+
+def test_one_machine_runs_all_ranks_of_a_worker_with_what_its_pods_would_have(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(local, "usable_cores", lambda: 64)
+    keys = {"gpus": 2, "nodes_per_worker": 2, "prefill_tp_size": 1, "cpus": 6, "memory": "100M"}
+    settings, _ = plan_here(tmp_path, node_rank=1, **keys)
+    assert (settings.tp_size, settings.nnodes, settings.node_rank) == (4, 1, 0)
+    assert (settings.threads, settings.memory_gb) == (3, 0.3)
+    assert "nodes_per_worker only counts ranks" in caplog.text
+    assert "gpus only counts ranks" in caplog.text
+
+
+def test_prefill_gets_only_whole_groups_of_the_gpus_that_decode_leaves(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.setattr(devices, "cards", lambda: [devices.Card("H100", 90, int(80 * GB))] * 7)
+    _, scaling = plan_here(tmp_path, max_workers=2, gpus=2, device="cuda")
+    assert scaling.bounds == {"prefill": Bounds(1, 1), "decode": Bounds(1, 2)}
+
+
+@pytest.mark.parametrize(("given", "keys"), [({}, {"dp_size": 2}), ({"dp_size": 2}, {})])
+def test_dp_size_fixes_the_decode_workers_of_one_machine(tmp_path, given, keys):
+    settings, scaling = plan_here(tmp_path, given, max_workers=3, **keys)
+    assert scaling.bounds == {"prefill": Bounds(1, 3), "decode": Bounds(2, 2)}
+    assert settings.decode_workers == 2
 
 
 def test_one_machine_does_not_serve_without_a_key_that_is_in_a_secret(tmp_path, caplog):

@@ -33,15 +33,25 @@ def by_name(text):
 
 
 class Pod:
-    def __init__(self, manifests, name):
-        template = manifests["Deployment", name]["spec"]["template"]
-        self.labels, self.spec = template["metadata"]["labels"], template["spec"]
+    def __init__(self, manifests, name, node=0):
+        """Of a LeaderWorkerSet it is in the first group, and has what the controller adds."""
+        labels, self.injected = {}, {}
+        if ("Deployment", name) in manifests:
+            template = manifests["Deployment", name]["spec"]["template"]
+        else:
+            group = manifests["LeaderWorkerSet", name]["spec"]["leaderWorkerTemplate"]
+            assert node < group["size"]
+            template = group["workerTemplate" if node else "leaderTemplate"]
+            labels = {"leaderworkerset.sigs.k8s.io/worker-index": str(node)}
+            leader = f"{name}-0.{name}.default"
+            self.injected = {"LWS_LEADER_ADDRESS": leader, "LWS_WORKER_INDEX": str(node)}
+        self.labels, self.spec = template["metadata"]["labels"] | labels, template["spec"]
         (self.container,) = self.spec["containers"]
         self._manifests = manifests
 
     def environment(self, secrets, address="10.0.0.7"):
         """`secrets` has values by a Secret's name and key. A missing one is a KeyError."""
-        known = {}
+        known = dict(self.injected)
 
         def expand(match):
             return "$" if match[0] == "$$" else known.get(match[1], match[0])
