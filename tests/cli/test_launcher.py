@@ -67,10 +67,14 @@ def hub():
         ([], "name a model"),
         (["x", "--page-size", "0"], "--page-size: must be above 0"),
         (["x", "--device", "npu"], "--device: must be one of auto, cpu, cuda"),
+        (
+            ["x", "--tp-size", "2", "--nnodes", "2", "--dist-init-addr", "localhost:1"],
+            "CLUSTER_TOKEN",
+        ),
     ],
 )
 def test_a_wrong_model_or_flag(hub, arguments, message):
-    assert message in refusal(*arguments, HF_ENDPOINT=hub)
+    assert message in refusal(*arguments, HF_ENDPOINT=hub, BATON_CLUSTER_TOKEN="")
 
 
 def test_no_network():

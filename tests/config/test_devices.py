@@ -69,6 +69,16 @@ def test_a_cpu_names_the_flags_that_it_ignores(caplog):
         (2, {}, [(1, 1), (0, 1)]),
         (2, {"decode_workers": 2}, [(0, 1), (1, 1)]),
         (8, {"base_gpu_id": 2, "gpu_id_step": 2, "decode_workers": 2}, [(6, 1), (2, 1), (4, 1)]),
+        (3, {"dp_size": 2}, [(2, 1), (0, 1), (1, 1)]),
+        (8, {"tp_size": 8}, [(0, 1)]),
+        (8, {"tp_size": 8, "dp_size": 8, "enable_dp_attention": True}, [(0, 1)]),
+        (8, {"tp_size": 2, "pp_size": 2}, [(4, 1), (0, 1)]),
+        (7, {"tp_size": 4}, [(0, 1)]),
+        (8, {"tp_size": 2, "gpu_id_step": 2}, [(4, 1), (0, 1)]),
+        (8, {"tp_size": 8, "prefill_workers": 1}, [(0, 2), (0, 2)]),
+        (8, {"tp_size": 8, "prefill_tp_size": 4}, [(0, 2), (0, 2)]),
+        (6, {"tp_size": 4, "prefill_tp_size": 2, "prefill_workers": 2}, [(4, 1), (0, 2), (0, 2)]),
+        (8, {"tp_size": 16, "nnodes": 2, "node_rank": 1}, [(0, 1)]),
     ],
 )
 def test_each_worker_gets_a_gpu_while_they_last(install, count, flags, places):
@@ -76,3 +86,17 @@ def test_each_worker_gets_a_gpu_while_they_last(install, count, flags, places):
     install(*[H100] * count)
     placed = place_workers(settle(Settings(**flags)), Path())
     assert [(own["base_gpu_id"], own["local_workers"]) for own in placed] == places
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"tp_size": 4, "pp_size": 2}, "a decode worker has 8 ranks .* may use 4"),
+        ({"tp_size": 4, "base_gpu_id": 1}, "a decode worker has 4 ranks .* may use 3"),
+        ({"prefill_tp_size": 8}, "a prefill worker has 8 ranks"),
+    ],
+)
+def test_too_few_gpus_for_one_worker(install, flags, message):
+    install(*[H100] * 4)
+    with pytest.raises(StartupError, match=message):
+        settle(Settings(**flags))
