@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton.protos import generation_pb2 as baton_dot_protos_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x62\x61ton/protos/router.proto\x12\x08\x62\x61ton.v1\x1a\x1d\x62\x61ton/protos/generation.proto\"m\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\"\xf4\x02\n\x0fGenerateRequest\x12\x1e\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\tinput_ids\x18\x03 \x01(\x0b\x32\x12.baton.v1.TokenIdsH\x00\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12*\n\x08logprobs\x18\x05 \x01(\x0b\x32\x18.baton.v1.LogprobOptions\x12\x0b\n\x03rid\x18\x06 \x01(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x15\n\x08priority\x18\x08 \x01(\x12H\x01\x88\x01\x01\x12\x13\n\x0brouting_key\x18\t \x01(\t\x12\x19\n\x11require_reasoning\x18\n \x01(\x08\x12\x1e\n\x16\x63ustom_logit_processor\x18\x0b \x01(\t\x12\x11\n\tlora_path\x18\x0c \x01(\tB\x08\n\x06promptB\x0b\n\t_priority\"\x86\x02\n\x10GenerateResponse\x12\x0b\n\x03rid\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12)\n\x08logprobs\x18\x05 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x30\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x1e\n\x05usage\x18\x07 \x01(\x0b\x32\x0f.baton.v1.Usage\x12 \n\x06\x66inish\x18\x08 \x01(\x0b\x32\x10.baton.v1.Finish\x12\x16\n\x0eweight_version\x18\t \x01(\t\"t\n\rTokenLogprobs\x12!\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x11.baton.v1.Logprob\x12\x1e\n\x03top\x18\x02 \x03(\x0b\x32\x11.baton.v1.Logprob\x12 \n\x05\x61sked\x18\x03 \x03(\x0b\x32\x11.baton.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"\xda\x01\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12%\n\tinput_ids\x18\x02 \x03(\x0b\x32\x12.baton.v1.TokenIds\x12\x14\n\x0csecond_texts\x18\x03 \x03(\t\x12\x17\n\ndimensions\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03rid\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x15\n\x08priority\x18\x07 \x01(\x12H\x01\x88\x01\x01\x12\x11\n\tlora_path\x18\x08 \x01(\tB\r\n\x0b_dimensionsB\x0b\n\t_priority\"2\n\rEmbedResponse\x12!\n\x07vectors\x18\x01 \x03(\x0b\x32\x10.baton.v1.Vector\"G\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\"K\n\x0fTokenizeRequest\x12\x1e\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x08\n\x06prompt\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x1b\n\x0c\x41\x62ortRequest\x12\x0b\n\x03rid\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"\x11\n\x0fGetModelRequest\"=\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r2\xe6\x02\n\x06Router\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12\x38\n\x05\x45mbed\x12\x16.baton.v1.EmbedRequest\x1a\x17.baton.v1.EmbedResponse\x12\x39\n\x08Tokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x12.baton.v1.TokenIds\x12\x30\n\nDetokenize\x12\x12.baton.v1.TokenIds\x1a\x0e.baton.v1.Text\x12\x38\n\x05\x41\x62ort\x12\x16.baton.v1.AbortRequest\x1a\x17.baton.v1.AbortResponse\x12\x36\n\x08GetModel\x12\x19.baton.v1.GetModelRequest\x1a\x0f.baton.v1.Modelb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x62\x61ton/protos/router.proto\x12\x08\x62\x61ton.v1\x1a\x1d\x62\x61ton/protos/generation.proto\"m\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x1c\n\x14template_kwargs_json\x18\x02 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\"\xa4\x03\n\x0fGenerateRequest\x12\x1e\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\tinput_ids\x18\x03 \x01(\x0b\x32\x12.baton.v1.TokenIdsH\x00\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12*\n\x08logprobs\x18\x05 \x01(\x0b\x32\x18.baton.v1.LogprobOptions\x12\x0b\n\x03rid\x18\x06 \x01(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x15\n\x08priority\x18\x08 \x01(\x12H\x01\x88\x01\x01\x12\x13\n\x0brouting_key\x18\t \x01(\t\x12\x19\n\x11require_reasoning\x18\n \x01(\x08\x12\x1e\n\x16\x63ustom_logit_processor\x18\x0b \x01(\t\x12\x11\n\tlora_path\x18\x0c \x01(\t\x12\x1b\n\x0erouted_dp_rank\x18\r \x01(\rH\x02\x88\x01\x01\x42\x08\n\x06promptB\x0b\n\t_priorityB\x11\n\x0f_routed_dp_rank\"\x86\x02\n\x10GenerateResponse\x12\x0b\n\x03rid\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12)\n\x08logprobs\x18\x05 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x30\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12\x1e\n\x05usage\x18\x07 \x01(\x0b\x32\x0f.baton.v1.Usage\x12 \n\x06\x66inish\x18\x08 \x01(\x0b\x32\x10.baton.v1.Finish\x12\x16\n\x0eweight_version\x18\t \x01(\t\"t\n\rTokenLogprobs\x12!\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x11.baton.v1.Logprob\x12\x1e\n\x03top\x18\x02 \x03(\x0b\x32\x11.baton.v1.Logprob\x12 \n\x05\x61sked\x18\x03 \x03(\x0b\x32\x11.baton.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"\xda\x01\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12%\n\tinput_ids\x18\x02 \x03(\x0b\x32\x12.baton.v1.TokenIds\x12\x14\n\x0csecond_texts\x18\x03 \x03(\t\x12\x17\n\ndimensions\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03rid\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x15\n\x08priority\x18\x07 \x01(\x12H\x01\x88\x01\x01\x12\x11\n\tlora_path\x18\x08 \x01(\tB\r\n\x0b_dimensionsB\x0b\n\t_priority\"2\n\rEmbedResponse\x12!\n\x07vectors\x18\x01 \x03(\x0b\x32\x10.baton.v1.Vector\"G\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x16\n\x0eweight_version\x18\x03 \x01(\t\"K\n\x0fTokenizeRequest\x12\x1e\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x0e.baton.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x42\x08\n\x06prompt\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x1b\n\x0c\x41\x62ortRequest\x12\x0b\n\x03rid\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"\x11\n\x0fGetModelRequest\"=\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r2\xe6\x02\n\x06Router\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12\x38\n\x05\x45mbed\x12\x16.baton.v1.EmbedRequest\x1a\x17.baton.v1.EmbedResponse\x12\x39\n\x08Tokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x12.baton.v1.TokenIds\x12\x30\n\nDetokenize\x12\x12.baton.v1.TokenIds\x1a\x0e.baton.v1.Text\x12\x38\n\x05\x41\x62ort\x12\x16.baton.v1.AbortRequest\x1a\x17.baton.v1.AbortResponse\x12\x36\n\x08GetModel\x12\x19.baton.v1.GetModelRequest\x1a\x0f.baton.v1.Modelb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,33 +35,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHAT']._serialized_start=70
   _globals['_CHAT']._serialized_end=179
   _globals['_GENERATEREQUEST']._serialized_start=182
-  _globals['_GENERATEREQUEST']._serialized_end=554
-  _globals['_GENERATERESPONSE']._serialized_start=557
-  _globals['_GENERATERESPONSE']._serialized_end=819
-  _globals['_TOKENLOGPROBS']._serialized_start=821
-  _globals['_TOKENLOGPROBS']._serialized_end=937
-  _globals['_LOGPROB']._serialized_start=939
-  _globals['_LOGPROB']._serialized_end=998
-  _globals['_USAGE']._serialized_start=1000
-  _globals['_USAGE']._serialized_end=1106
-  _globals['_EMBEDREQUEST']._serialized_start=1109
-  _globals['_EMBEDREQUEST']._serialized_end=1327
-  _globals['_EMBEDRESPONSE']._serialized_start=1329
-  _globals['_EMBEDRESPONSE']._serialized_end=1379
-  _globals['_VECTOR']._serialized_start=1381
-  _globals['_VECTOR']._serialized_end=1452
-  _globals['_TOKENIZEREQUEST']._serialized_start=1454
-  _globals['_TOKENIZEREQUEST']._serialized_end=1529
-  _globals['_TEXT']._serialized_start=1531
-  _globals['_TEXT']._serialized_end=1551
-  _globals['_ABORTREQUEST']._serialized_start=1553
-  _globals['_ABORTREQUEST']._serialized_end=1580
-  _globals['_ABORTRESPONSE']._serialized_start=1582
-  _globals['_ABORTRESPONSE']._serialized_end=1597
-  _globals['_GETMODELREQUEST']._serialized_start=1599
-  _globals['_GETMODELREQUEST']._serialized_end=1616
-  _globals['_MODEL']._serialized_start=1618
-  _globals['_MODEL']._serialized_end=1679
-  _globals['_ROUTER']._serialized_start=1682
-  _globals['_ROUTER']._serialized_end=2040
+  _globals['_GENERATEREQUEST']._serialized_end=602
+  _globals['_GENERATERESPONSE']._serialized_start=605
+  _globals['_GENERATERESPONSE']._serialized_end=867
+  _globals['_TOKENLOGPROBS']._serialized_start=869
+  _globals['_TOKENLOGPROBS']._serialized_end=985
+  _globals['_LOGPROB']._serialized_start=987
+  _globals['_LOGPROB']._serialized_end=1046
+  _globals['_USAGE']._serialized_start=1048
+  _globals['_USAGE']._serialized_end=1154
+  _globals['_EMBEDREQUEST']._serialized_start=1157
+  _globals['_EMBEDREQUEST']._serialized_end=1375
+  _globals['_EMBEDRESPONSE']._serialized_start=1377
+  _globals['_EMBEDRESPONSE']._serialized_end=1427
+  _globals['_VECTOR']._serialized_start=1429
+  _globals['_VECTOR']._serialized_end=1500
+  _globals['_TOKENIZEREQUEST']._serialized_start=1502
+  _globals['_TOKENIZEREQUEST']._serialized_end=1577
+  _globals['_TEXT']._serialized_start=1579
+  _globals['_TEXT']._serialized_end=1599
+  _globals['_ABORTREQUEST']._serialized_start=1601
+  _globals['_ABORTREQUEST']._serialized_end=1628
+  _globals['_ABORTRESPONSE']._serialized_start=1630
+  _globals['_ABORTRESPONSE']._serialized_end=1645
+  _globals['_GETMODELREQUEST']._serialized_start=1647
+  _globals['_GETMODELREQUEST']._serialized_end=1664
+  _globals['_MODEL']._serialized_start=1666
+  _globals['_MODEL']._serialized_end=1727
+  _globals['_ROUTER']._serialized_start=1730
+  _globals['_ROUTER']._serialized_end=2088
 # @@protoc_insertion_point(module_scope)

@@ -63,6 +63,7 @@ class GenerateRequest(_message.Message):
     REQUIRE_REASONING_FIELD_NUMBER: _builtins.int
     CUSTOM_LOGIT_PROCESSOR_FIELD_NUMBER: _builtins.int
     LORA_PATH_FIELD_NUMBER: _builtins.int
+    ROUTED_DP_RANK_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     rid: _builtins.str
     """The request's id, for Abort and the logs. Made up when empty."""
@@ -80,6 +81,8 @@ class GenerateRequest(_message.Message):
     """One of the names in --custom-logit-processors."""
     lora_path: _builtins.str
     """The name of a loaded adapter."""
+    routed_dp_rank: _builtins.int
+    """Under --dp-size, the replica that is to have it for as long as that runs."""
     @_builtins.property
     def chat(self) -> Global___Chat: ...
     @_builtins.property
@@ -103,17 +106,22 @@ class GenerateRequest(_message.Message):
         require_reasoning: _builtins.bool = ...,
         custom_logit_processor: _builtins.str = ...,
         lora_path: _builtins.str = ...,
+        routed_dp_rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_routed_dp_rank", b"_routed_dp_rank", "chat", b"chat", "input_ids", b"input_ids", "logprobs", b"logprobs", "priority", b"priority", "prompt", b"prompt", "routed_dp_rank", b"routed_dp_rank", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "cache_salt", b"cache_salt", "chat", b"chat", "custom_logit_processor", b"custom_logit_processor", "input_ids", b"input_ids", "logprobs", b"logprobs", "lora_path", b"lora_path", "priority", b"priority", "prompt", b"prompt", "require_reasoning", b"require_reasoning", "rid", b"rid", "routing_key", b"routing_key", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "_routed_dp_rank", b"_routed_dp_rank", "cache_salt", b"cache_salt", "chat", b"chat", "custom_logit_processor", b"custom_logit_processor", "input_ids", b"input_ids", "logprobs", b"logprobs", "lora_path", b"lora_path", "priority", b"priority", "prompt", b"prompt", "require_reasoning", b"require_reasoning", "rid", b"rid", "routed_dp_rank", b"routed_dp_rank", "routing_key", b"routing_key", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__routed_dp_rank: _TypeAlias = _typing.Literal["routed_dp_rank"]  # noqa: Y015
+    _WhichOneofArgType__routed_dp_rank: _TypeAlias = _typing.Literal["_routed_dp_rank", b"_routed_dp_rank"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["chat", "text", "input_ids"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__routed_dp_rank) -> _WhichOneofReturnType__routed_dp_rank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 

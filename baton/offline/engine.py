@@ -222,6 +222,16 @@ class Engine(LiveCalls):
         """The files that were written."""
         return self._run(self._router.stop_profile())
 
+    def start_expert_distribution_record(self) -> None:
+        self._run(self._router.experts.start())
+
+    def stop_expert_distribution_record(self) -> None:
+        self._run(self._router.experts.stop())
+
+    def dump_expert_distribution_record(self) -> Json:
+        """Written as JSON, it is a file for `init_expert_location`."""
+        return self._run(self._router.experts.dump())
+
     def freeze_gc(self) -> None:
         """Spares this process's present objects all later collections, as the services' are."""
         gc.collect()

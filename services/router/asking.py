@@ -22,16 +22,18 @@ class Asking(Generic[L]):
         self._post, self._choose, self._metrics = post, choose, metrics
         self._trial = asyncio.Lock()
 
-    async def ask(self, call: Callable[[L], Awaitable[T]]) -> T:
-        """`call` raises ConnectionError if its service is lost."""
+    async def ask(
+        self, call: Callable[[L], Awaitable[T]], narrow: Callable[[list[L]], list[L]] = list
+    ) -> T:
+        """`call` raises ConnectionError if its service is lost. `narrow` keeps one or more."""
         for _ in range(SUSPECT_DEATHS):
-            link = self._choose(await self._post.wait())
+            link = self._choose(narrow(await self._post.wait()))
             with contextlib.suppress(ConnectionError):
                 return await call(link)
             self._metrics.failovers.labels(link.role, "dead").inc()
             await link.answers()  # Or it could be chosen again before its loss is known.
         async with self._trial:
-            link = self._choose(await self._post.wait(lambda link: not link.doubts))
+            link = self._choose(narrow(await self._post.wait(lambda link: not link.doubts)))
             self._metrics.trials.labels(link.role).inc()
             with contextlib.suppress(ConnectionError):
                 return await call(link)

@@ -39,6 +39,7 @@ class Context:
     hashes: list[bytes]
     routing_key: str
     priority: int | None
+    replica: int | None
 
 
 class Contexts:
@@ -46,13 +47,20 @@ class Contexts:
         self._dispatcher, self._roster = dispatcher, dispatcher.roster
 
     async def read(
-        self, prompt: Prompt, salt: str, adapter_name: str, routing_key: str, priority: int | None
+        self,
+        prompt: Prompt,
+        salt: str,
+        adapter_name: str,
+        routing_key: str,
+        priority: int | None,
+        replica: int | None = None,
     ) -> Context:
         standard, most = self._roster.standard, self._roster.max_length
         if self._roster.pools:
             raise RequestError(None, "only a model that generates has contexts to keep")
         if not standard.caches_prefixes:
             raise RequestError(None, "a server with --disable-radix-cache keeps no pages")
+        self._roster.replicas.check("routed_dp_rank", replica)
         adapter = self._roster.served.digest_of(adapter_name)
         field = "messages" if isinstance(prompt, Chat) else "prompt"
         if isinstance(prompt, Chat) and prompt.images:
@@ -72,6 +80,7 @@ class Contexts:
             hashes,
             routing_key,
             priority,
+            replica,
         )
 
     async def keep(self, context: Context, seconds: float) -> Reuse:
@@ -89,8 +98,8 @@ class Contexts:
             context.adapter,
         )
         full, deaths, post = set[str](), 0, self._roster.decode_post
-        failure = post.vacancy
-        while among := {link.id for link in await post.wait()} - full:
+        failure, narrow = post.vacancy, self._roster.replicas.narrow
+        while among := {link.id for link in narrow(await post.wait(), context.replica)} - full:
             decode, sources, booking = self._dispatcher.place(want._replace(among=among))
             request = KeepRequest(
                 token_ids=context.tokens,
@@ -129,7 +138,8 @@ class Contexts:
                 return 0
 
         failures: list[str] = []
-        found = context.hashes and any(await asyncio.gather(*map(ask, self._roster.decodes)))
+        links = self._roster.replicas.narrow(self._roster.decodes, context.replica)
+        found = context.hashes and any(await asyncio.gather(*map(ask, links)))
         if failures and not found and not after_seconds:
             raise unavailable(failures[0])
         for failure in failures:

@@ -10,6 +10,7 @@ from baton.media import Media
 from baton.protos.decode_pb2 import Note, Source, Submit
 from baton.services.router.failover import Errand, Failover
 from baton.services.router.fleet.decode import DecodeLink
+from baton.services.router.fleet.replicas import Replicas
 from baton.services.router.fleet.served import Served
 from baton.services.router.hidden import HiddenStates
 from baton.services.router.placement.board import Booking, Want
@@ -28,6 +29,7 @@ class Receiver(Protocol):
     hidden: HiddenStates | None
     routed: RoutedExperts | None
     seed: int
+    replica: int | None
     weight_version: str
 
     def on_step(self, tokens: list[int], note: Note | None) -> None: ...
@@ -42,6 +44,7 @@ class Decoders:
     place: Callable[[Want], tuple[DecodeLink, list[Source], Booking]]
     page_hashes: Callable[[Sequence[int], str, Sequence[bytes], Sequence[Media], str], list[bytes]]
     served: Served
+    replicas: Replicas
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Task:
     want: Want
     # For hashing. Their tensors are in the template.
     media: tuple[Media, ...] = ()
+    replica: int | None = None
 
 
 class Decoding(Errand[DecodeLink]):
@@ -79,9 +83,11 @@ class Decoding(Errand[DecodeLink]):
                 prompt_tokens=len(tokens),
                 new_tokens=want.new_tokens - len(self._tokens),
             )
-        if self.is_suspect:
-            want = want._replace(among={link.id for link in links})
+        replicas, pinned = self._decoders.replicas, self._task.replica
+        if self.is_suspect or pinned is not None:
+            want = want._replace(among={link.id for link in replicas.narrow(links, pinned)})
         link, sources, self._booking = self._decoders.place(want)
+        self._receiver.replica = replicas.of(link)
         if earlier:
             submit.sources.add(address=earlier.address, cached_pages=len(want.hashes))
         if not self.is_suspect:  # It must not take a prefill worker with it.

@@ -51,7 +51,9 @@ class Dispatcher:
         self.crashes, roster.on_crash = CrashDumps(settings), self.dump_requests
         self._overload = Overload(settings, self.metrics)
         decodes = Failover(roster.decode_post, "decode", self.metrics)
-        self._decoders = Decoders(decodes, self.place, roster.page_hashes, roster.served)
+        self._decoders = Decoders(
+            decodes, self.place, roster.page_hashes, roster.served, roster.replicas
+        )
         self._watchers = Failover(roster.tokenizer_post, "tokenizer", self.metrics)
         roster.watchers += [self.compiling.teach, decodes.review, self._watchers.review]
         # Unfinished answers, by their request's id, and their number.
@@ -175,6 +177,7 @@ class Dispatcher:
             if request.rid in self.running or request.rid in rids:
                 raise RequestError("rid", f"a request with the id {request.rid!r} is running")
             rids.add(request.rid)
+            self.roster.replicas.check("routed_dp_rank", request.replica)
             sampling, first = admission.sampling(request), len(call.generations)
             adapter = self.roster.served.digest_of(request.adapter)
             # Here, since prompts come back from the tokenizer in any order.
@@ -205,7 +208,8 @@ class Dispatcher:
         template.adapter = adapter = generations[0].adapter
         hashes = self.roster.page_hashes(ids[:-1], request.cache_salt, (), admitted.media, adapter)
         want = Want(hashes, len(ids), admitted.max_new_tokens, template.routing_key, (), adapter)
-        task = Task(template, want, tuple(replace(each, tensors=b"") for each in admitted.media))
+        media = tuple(replace(each, tensors=b"") for each in admitted.media)
+        task = Task(template, want, media, request.replica)
         self.request_log.received(request, sampling, admitted)
         for generation in generations:
             if not generation.answer.finish:  # It may be aborted while its prompt is encoded.

@@ -43,6 +43,8 @@ class Generation:
         self._deliver, self._observer = deliver, observer
         self.prompt_ids: list[int] = []
         self.seed = 0
+        # Of the worker that has it, or had it last; only under --dp-size.
+        self.replica: int | None = None
         # The adapter's digest, and the label of the weights that made the latest token.
         self.adapter = self.weight_version = ""
         self.routed: RoutedExperts | None = None

@@ -14,6 +14,7 @@ from baton.config.flags import option_name, to_text
 from baton.config.host import GB, is_wildcard, join_address
 from baton.config.settings import TIERS, Settings
 from baton.protos.member_pb2 import Pair, Status
+from baton.services.router import layout
 from baton.services.router.admission import PROMPT_MARGIN
 from baton.services.router.fleet.link import Link, WorkerLink
 from baton.services.router.fleet.roster import Roster
@@ -23,7 +24,6 @@ from baton.services.router.speculation import acceptance_of
 Json = dict[str, Any]
 # SGLang's flags that its clients read back.
 ASSUMED: Json = {"enable_metrics": True, "enable_cache_report": True}
-ASSUMED |= dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "nnodes"), 1)
 
 
 def model_info(router: Router) -> Json:
@@ -75,6 +75,7 @@ def server_info(router: Router) -> Json:
         "page_size": standard.page_format.page_size,
         "context_length": standard.model.context_length,
         "kv_transport": kv_transport(roster.workers.values()),
+        **layout.sizes(roster),
     }
     states = [
         {
@@ -91,7 +92,8 @@ def server_info(router: Router) -> Json:
             if link.info.speculation
             else {}
         )
-        for link in roster.takers
+        for replica in roster.replicas.members
+        for link in replica
     ]
     return (
         ASSUMED
@@ -163,6 +165,8 @@ def describe(link: Link, roster: Roster) -> Json:
         row["weights"], adapters = link.status.weights or None, roster.served.adapters.items()
         row["adapters"] = [name for name, each in adapters if each.digest in status.adapters]
         row["pairs"] = pairs(link, roster) if link.state != "dead" else []
+        optional = {"dp_rank": roster.replicas.of(link), "group": layout.describe_group(link)}
+        row |= {name: value for name, value in optional.items() if value is not None}
     return row
 
 
@@ -233,11 +237,14 @@ def banner(router: Router) -> str:
         model += f", with {len(roster.served.adapters)} adapters for {slots} slots"
     output = f"parsers       {formats}; reasoning: {reasoning or 'none'}"
     output = f"output        {describe_pooling(roster)}" if roster.pools else output
-    standby = ", standing by" * bool(roster.pools and roster.prefills and roster.decodes)
+    stands_by = ", standing by" if roster.replicas.count == 1 else "; prefill stands by"
+    standby = stands_by * bool(roster.pools and roster.prefills and roster.decodes)
+    spread = f"\n  layout        {words}" if (words := layout.in_words(roster)) else ""
     return f"""\
 Baton serves {router.model_name}
   model         {model}
-  topology      router, {counts[0]} tokenizer, {counts[1]} prefill, {counts[2]} decode{standby}
+  topology      router, {counts[0]} tokenizer, {counts[1]} prefill, {counts[2]} decode{standby}\
+{spread}
   kernels       {standard.numerics} on {where}, in {standard.page_format.dtype}
   memory        {standard.weight_bytes / GB:.2f} GB of weights; for each worker up to \
 {standard.pool_bytes / GB:.2f} GB of KV ({standard.pool_tokens} tokens)

@@ -44,6 +44,7 @@ class Inputs:
     cache_salt: str = ""
     adapter: str = ""  # its name
     priority: int | None = None
+    replica: int | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     trace_parent: str = ""
     counted: bool = True
@@ -118,6 +119,7 @@ class Pooling:
     def _check(self, inputs: Inputs) -> None:
         settings, weight = self._dispatcher.settings, -(-self.info.size // VALUES_OF_AN_ANSWER)
         check_priority(settings, inputs.priority)
+        self._roster.replicas.check("routed_dp_rank", inputs.replica)
         if inputs.rid in self.running:
             raise RequestError("rid", f"a request with the id {inputs.rid!r} is running")
         if not inputs.prompts:
@@ -132,6 +134,7 @@ class Pooling:
         vectors, cached = np.empty((len(lengths), self.info.size), "f4"), [0] * len(lengths)
         slices = slices_of(lengths, SLICE_TOKENS[self._roster.standard.device.partition(":")[0]])
         priority, versions = self._dispatcher.rank(inputs.priority), [served.version] * len(lengths)
+        narrow = partial(self._roster.replicas.narrow, number=inputs.replica)
 
         async def send() -> None:
             for own in slices:
@@ -144,7 +147,7 @@ class Pooling:
                 request.prompts.lengths.extend(lengths[own])
                 request.prompts.second_texts.extend(prompts.second_texts[own])
                 request.prompts.ids.extend(prompts.ids[ends[own.start] : ends[own.stop]])
-                reply = await self._workers.ask(partial(WorkerLink.pool, request=request))
+                reply = await self._workers.ask(partial(WorkerLink.pool, request=request), narrow)
                 vectors[own] = np.frombuffer(reply.vectors, "<f4").reshape(vectors[own].shape)
                 cached[own] = reply.cached_tokens
                 if reply.HasField("weight_version"):

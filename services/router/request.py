@@ -206,6 +206,8 @@ class Request:
     is_probe: bool = False
     priority: int | None = None
     routing_key: str = ""
+    # The one of --dp-size that is to have it.
+    replica: int | None = None
     # For the request series.
     labels: Mapping[str, str] = field(default_factory=dict)
     # The client's own span, as a W3C traceparent.

@@ -23,6 +23,7 @@ from baton.services.router.call import Call
 from baton.services.router.contexts import Contexts
 from baton.services.router.dispatcher import Dispatcher
 from baton.services.router.errors import RequestError, unavailable
+from baton.services.router.experts import ExpertRecord
 from baton.services.router.fleet.link import WorkerLink
 from baton.services.router.fleet.roster import Roster
 from baton.services.router.live.changes import Changes
@@ -48,6 +49,7 @@ class Router:
         self.contexts = Contexts(self.dispatcher)
         self.pooling = Pooling(self.dispatcher, clock)
         self.changes = Changes(self.dispatcher)
+        self.experts = ExpertRecord(self.roster)
         self.archive = Archive(settings, self.id, self.dispatcher.metrics.registry, clock)
         self._clients = 0
 

@@ -160,7 +160,12 @@ def test_a_bad_prompt_loses_no_other_answer(engine, expected):
         (lambda e: list(e.generate("", stream=True)), ValueError, "the prompt is empty"),
         (lambda e: e.encode("x"), ValueError, "--is-embedding"),
         (lambda e: baton.Engine(model="x", pagesize=2), TypeError, "did you mean page_size"),
-        (lambda e: baton.Engine("x", tp_size=2), baton.StartupError, "--tp-size"),
+        (lambda e: baton.Engine("x", tp_size=2, ep_size=3), baton.StartupError, "divide --tp-size"),
+        (lambda e: baton.Engine("x", nnodes=2, node_rank=1), baton.StartupError, "`baton serve`"),
+        (lambda e: e.generate("x", routed_dp_rank=1), ValueError, "routed_dp_rank"),
+        (lambda e: e.start_expert_distribution_record(), ValueError, "--ep-size"),
+        (lambda e: e.stop_expert_distribution_record(), ValueError, "--ep-size"),
+        (lambda e: e.dump_expert_distribution_record(), ValueError, "--ep-size"),
         (lambda e: baton.Engine(Path("/no/such/folder")), baton.StartupError, "neither a folder"),
     ],
 )

@@ -11,6 +11,7 @@ from baton.cache.hashing import PageFormat, PageHasher, mismatch
 from baton.cluster.mirror import Mirror
 from baton.cluster.rpc import BROKEN, Channel, describe_failure, is_unreachable
 from baton.cluster.trust import Trust
+from baton.config.mesh import for_role
 from baton.config.settings import Settings
 from baton.media import Media
 from baton.protos.member_pb2 import Description, WatchRequest, WorkerInfo
@@ -20,6 +21,7 @@ from baton.services.router.errors import unavailable
 from baton.services.router.fleet.decode import DecodeLink
 from baton.services.router.fleet.link import RETRY_SECONDS, Link, WorkerLink, read
 from baton.services.router.fleet.post import Post
+from baton.services.router.fleet.replicas import Replicas
 from baton.services.router.fleet.served import Served
 from baton.services.router.fleet.tokenizer import TokenizerLink, Vocabulary
 from baton.services.router.placement.board import Board, Worker
@@ -42,8 +44,10 @@ class Roster:
         self.tokenizer_post = Post[TokenizerLink]("tokenizer", patience, self.review)
         self.decode_post = Post[DecodeLink]("decode worker", patience, self.review)
         # For a model that does not generate: the prefill workers, or with none the decode workers.
+        # Under --dp-size it is the other way round.
         self.pooling_post = Post[WorkerLink]("worker", patience, self.review)
         self.prefills: list[WorkerLink] = []
+        self.replicas = Replicas(for_role(settings, "decode").dp_size, self._given)
         # Both kinds, by id.
         self.workers: dict[str, WorkerLink] = {}
         self.joined = 0
@@ -210,6 +214,7 @@ class Roster:
         if first and self._standard is None:
             self._standard = first.info
             self.served.learn(first.info)
+            self.replicas.count = max(self.replicas.count, first.info.group.dp_size)
             self._hasher = PageHasher(PageFormat.of(first.info.page_format))
         for link in workers:
             self.served.catch_up(link)
@@ -225,7 +230,9 @@ class Roster:
         self.tokenizer_post.fill([link for link in living if isinstance(link, TokenizerLink)])
         self.decode_post.fill([link for link in ready if isinstance(link, DecodeLink)])
         self.prefills = [link for link in ready if link.role == "prefill"]
-        self.pooling_post.fill((self.prefills or ready) if self.pools else [])
+        poolers: list[WorkerLink] = [*self.decodes] if self.replicas.count > 1 else self.prefills
+        self.pooling_post.fill((poolers or ready) if self.pools else [])
+        self.replicas.seat(self.takers)
         self.workers = {link.id: link for link in ready}
         self.board.seat([Worker(link.id, link.role, link.info) for link in ready])
         lengths = (min(t.info.model.context_length, t.info.pool_tokens) for t in self.takers)

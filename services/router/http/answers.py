@@ -75,6 +75,7 @@ class MetaInfo(Speculation):
     cached_tokens_details: CachedTokens | None
     weight_version: str
     num_retractions: int
+    dp_rank: NotRequired[int]
     e2e_latency: NotRequired[Seconds]
     timings: NotRequired[Timings]
     workers: NotRequired[Workers]
@@ -298,7 +299,32 @@ class Pair(TypedDict):
     bytes: int
 
 
+class Rank(TypedDict):
+    rank: int
+    node: int
+    stage: int
+    pid: int
+    device: str
+    weight_bytes: int
+
+
+class RankGroup(TypedDict):
+    """The processes that hold a model together. Only this worker's ranks are listed."""
+
+    id: str
+    tp_size: int
+    pp_size: int
+    ep_size: int
+    dp_size: int
+    dp_rank: int
+    nnodes: int
+    reduction: str | None
+    ranks: list[Rank]
+
+
 class WorkerFacts(TypedDict, total=False):
+    dp_rank: int
+    group: RankGroup
     device: str
     numerics: str
     kv_transport: str

@@ -20,6 +20,7 @@ from baton.services.router.http import (
     clouds,
     completions,
     control,
+    experts,
     generate,
     live,
     loads,
@@ -31,7 +32,13 @@ from baton.services.router.http import (
     tokens,
     vectors,
 )
-from baton.services.router.http.exchange import SETTINGS, native_error, openai_error, reply
+from baton.services.router.http.exchange import (
+    REPLICAS,
+    SETTINGS,
+    native_error,
+    openai_error,
+    reply,
+)
 from baton.services.router.http.lacking import refuse_if_lacking
 from baton.services.router.http.route import Route
 from baton.services.router.native.fields import Json
@@ -84,7 +91,7 @@ ROUTES: tuple[Route, ...] = (
     Route("GET", "/server_info /get_server_info", control.server_info,
           summary="Show the flags without secrets, and the limits", gives=dict[str, Any]),
     Route("GET", "/v1/loads", loads.loads, query=bodies.LoadsQuery,
-          summary="Show the whole server's load, as one replica's", gives=answers.Loads),
+          summary="Show the load of each replica", gives=answers.Loads),
     Route("GET", "/get_load", loads.get_load,
           summary="Show the load in the form that older balancers read",
           gives=list[answers.OlderLoad]),
@@ -115,7 +122,7 @@ ROUTES: tuple[Route, ...] = (
           summary="Start every worker's profiler", takes=Profile, gives="text/plain"),
     Route("GET POST", "/stop_profile", control.stop_profile, Level.ADMIN_ONLY,
           summary="Stop the profilers, and name their files", gives="text/plain"),
-    *vectors.ROUTES, *live.ROUTES,
+    *vectors.ROUTES, *live.ROUTES, *experts.ROUTES,
     *responses.ROUTES, *anthropic.ROUTES, *parsers.ROUTES, *sessions.ROUTES, *clouds.ROUTES,
 )
 # fmt: on
@@ -180,7 +187,7 @@ def make_app(router: Router) -> web.Application:
         return reply(shape(error), error.status)
 
     app = web.Application(middlewares=[guard], client_max_size=router.settings.max_body_bytes)
-    app[SETTINGS] = router.settings
+    app[SETTINGS], app[REPLICAS] = router.settings, router.roster.replicas
     # A proxy may or may not strip its prefix.
     for prefix, route in product({"", root}, ROUTES):
         paths = [prefix + path for path in route.paths.split()]

@@ -44,7 +44,7 @@ class FlushQuery(Struct):
 
 
 class LoadsQuery(Struct):
-    dp_rank: Literal[0]
+    dp_rank: Annotated[int, Meta(ge=0, description="Only this replica.")]
     include: Annotated[str, Meta(description=f"Some of {', '.join(SECTIONS)}, with commas.")]
     format: Annotated[Literal["json", "prometheus"], Meta(description="Prometheus's is text.")]
 

@@ -34,7 +34,7 @@ class Body(fields.Hints):
 async def read_call(router: Router, request: web.Request) -> tuple[Body, Context]:
     router.require_serving()
     values = await read_body(request)
-    take_unsupported(values, fields.UNSUPPORTED | chat.UNSUPPORTED | UNSUPPORTED)
+    take_unsupported(values, chat.UNSUPPORTED | UNSUPPORTED)
     openai.read_model(router, values)
     body = convert(values, Body)
     if (hints := exchange.read_hints(request, body))["turn"]:
@@ -46,7 +46,7 @@ async def read_call(router: Router, request: web.Request) -> tuple[Body, Context
         raise RequestError("prompt", "give one of prompt, text, input_ids and messages")
     salt = namespace(body.cache_salt, body.extra_key)
     return body, await router.contexts.read(
-        given[0], salt, body.lora_path, hints["routing_key"], body.priority
+        given[0], salt, body.lora_path, hints["routing_key"], body.priority, hints["replica"]
     )
 
 

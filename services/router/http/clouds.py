@@ -27,6 +27,7 @@ PATH = re.compile(r"/[\w.~:@/-]*", re.ASCII)
 PROMPTS = "text", "input_ids"
 OF_AN_INSTANCE = (*PROMPTS, "image_data")
 IN_PARAMETERS = {"input_embeds": (), "lora_path": ("",), "return_routed_experts": (False,)}
+IN_PARAMETERS["routed_dp_rank"] = (0,)
 
 
 class Instance(Struct):

@@ -11,18 +11,20 @@ from baton.cluster.tracing import PARENT_KEY
 from baton.config.settings import Settings
 from baton.services.router.documents import read_object
 from baton.services.router.errors import NO_PAIRING, RequestError
+from baton.services.router.fleet.replicas import Replicas
 from baton.services.router.native.fields import Hints, Json, Label, own_hints
 
 PAIRING = "bootstrap_host", "bootstrap_port", "bootstrap_room"
 SETTINGS = web.AppKey("settings", Settings)
+REPLICAS = web.AppKey("replicas", Replicas)
+RANK_HEADER = "X-Data-Parallel-Rank"
 
 
 async def read_body(request: web.Request, json_only: bool = True) -> Json:
     """Nulls at the top are left out, since clients send them for absent values."""
     if json_only and request.content_type != "application/json":
         raise RequestError("Content-Type", "must be application/json")
-    if request.headers.get("X-Data-Parallel-Rank", "0") != "0":
-        raise RequestError("X-Data-Parallel-Rank", "this version of Baton does not support it")
+    read_replica(request)
     settings = request.app[SETTINGS]
     too_large = RequestError(None, f"the body passes --max-body-mb ({settings.max_body_mb})", 413)
     if (request.content_length or 0) > settings.max_body_bytes:
@@ -42,6 +44,15 @@ async def read_body(request: web.Request, json_only: bool = True) -> Json:
         if body.get(field) is not None:
             raise RequestError(field, NO_PAIRING)
     return {key: value for key, value in body.items() if value is not None}
+
+
+def read_replica(request: web.Request) -> Json:
+    """The field of a request that the header sets, over the body's."""
+    if (text := request.headers.get(RANK_HEADER)) is None:
+        return {}
+    number = int(text) if text.isascii() and text.isdecimal() and len(text) < 10 else -1
+    request.app[REPLICAS].check(RANK_HEADER, number)
+    return {"replica": number}
 
 
 def read_labels(request: web.Request, labels: dict[str, str]) -> dict[str, str]:
@@ -64,6 +75,7 @@ def read_hints(request: web.Request, body: Hints) -> dict[str, Any]:
         "routing_key": body.routing_key or headers.get("x-sgl-routing-key") or body.session_id,
         "labels": read_labels(request, body.custom_labels),
         "trace_parent": headers.get(PARENT_KEY, ""),
+        **read_replica(request),
     }
 
 

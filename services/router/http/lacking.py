@@ -12,8 +12,7 @@ FEATURES = {
         /send_weights_to_remote_instance /remote_instance_transfer_engine_info
         /get_remote_instance_transfer_engine_info""",
     "snapshots of its processes": "/checkpoint/prepare /checkpoint/restore /checkpoint/status",
-    "way to move or record experts": """/start_expert_distribution_record /scale_elastic_ep
-        /stop_expert_distribution_record /dump_expert_distribution_record /is_scaling_elastic_ep""",
+    "way to resize a group of ranks": "/scale_elastic_ep /is_scaling_elastic_ep",
     "corpora for NGRAM": "/add_external_corpus /remove_external_corpus /list_external_corpora",
     "such switch; flags set this at start-up": """/slow_down /set_internal_state /freeze_gc
         /set_trace_level /hicache/storage-backend /get_hicache_l3_cache_layout

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from baton import __version__
 from baton.services.router.errors import RequestError
 from baton.services.router.http.exchange import reply
+from baton.services.router.layout import devices
 from baton.services.router.loads import Load, measure, timestamp
 from baton.services.router.router import Router
 
@@ -20,20 +21,16 @@ async def loads(router: Router, request: web.Request) -> web.Response:
     if (style := query.get("format") or "json") not in ("json", "prometheus"):
         raise RequestError("format", "must be json or prometheus")
     try:
-        rank = int(query.get("dp_rank") or 0)
+        rank = int(query["dp_rank"]) if query.get("dp_rank") else None
     except ValueError:
         raise RequestError("dp_rank", "must be a whole number") from None
     include = ",".join(query.getall("include", [])).replace(",", " ").split()
-    load = measure(router, rank, include)
+    each = measure(router, rank, include)
     if style == "prometheus":
-        text = "".join(
-            f'# TYPE sglang_{name} gauge\nsglang_{name}{{dp_rank="{load.dp_rank}"}} {value}\n'
-            for name, value in gauges(load)
-        )
-        return web.Response(text=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-    # Such as "cuda:0 (NVIDIA H100)". Workers may share a device.
-    devices = {(link.description.host, link.info.device) for link in router.roster.workers.values()}
-    cards = [device.partition(" (")[2].removesuffix(")") for _, device in devices if "(" in device]
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(text=exposition(each), headers=headers)
+    used = devices(router.roster.workers.values())
+    cards = [device.partition(" (")[2].removesuffix(")") for device in used if "(" in device]
     return reply(
         {
             "timestamp": timestamp(),
@@ -41,9 +38,18 @@ async def loads(router: Router, request: web.Request) -> web.Response:
             "accelerator": min(cards, default=None),
             "num_accelerators": len(cards),
             "process_start_time": router.started,
-            "loads": [load],
+            "loads": each,
         }
     )
+
+
+def exposition(each: list[Load]) -> str:
+    families: dict[str, str] = {}
+    for load in each:
+        for name, value in gauges(load):
+            families.setdefault(name, f"# TYPE sglang_{name} gauge\n")
+            families[name] += f'sglang_{name}{{dp_rank="{load.dp_rank}"}} {value}\n'
+    return "".join(families.values())
 
 
 def gauges(load: Load) -> Iterator[tuple[str, float]]:
@@ -54,11 +60,13 @@ def gauges(load: Load) -> Iterator[tuple[str, float]]:
 
 
 async def get_load(router: Router, request: web.Request) -> web.Response:
-    load = measure(router, include=["core"])
-    older = {
-        "dp_rank": load.dp_rank,
-        "num_reqs": load.num_total_reqs,
-        "num_waiting_reqs": load.num_waiting_reqs,
-        "num_tokens": load.num_total_tokens,
-    }
-    return reply([older])
+    older = [
+        {
+            "dp_rank": load.dp_rank,
+            "num_reqs": load.num_total_reqs,
+            "num_waiting_reqs": load.num_waiting_reqs,
+            "num_tokens": load.num_total_tokens,
+        }
+        for load in measure(router, include=["core"])
+    ]
+    return reply(older)

@@ -26,7 +26,7 @@ from baton.services.router.request import (
 )
 from baton.services.router.router import Router
 
-UNSUPPORTED = fields.UNSUPPORTED | UNSUPPORTED_SAMPLING
+UNSUPPORTED = UNSUPPORTED_SAMPLING
 # Sampling's fields that OpenAI names otherwise.
 RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
 

@@ -13,7 +13,7 @@ from msgspec import Meta
 from baton.cluster.tracing import PARENT_KEY
 from baton.services.router.errors import RequestError, convert, take_unsupported
 from baton.services.router.http import openai
-from baton.services.router.http.exchange import read_body, read_labels, reply
+from baton.services.router.http.exchange import read_body, read_labels, read_replica, reply
 from baton.services.router.http.route import Route
 from baton.services.router.native import scores, vectors
 from baton.services.router.native.fields import Json, Label, split_batch
@@ -103,7 +103,8 @@ class Ranked(TypedDict):
 
 
 def from_headers(request: web.Request) -> Json:
-    return {"labels": read_labels(request, {}), "trace_parent": request.headers.get(PARENT_KEY, "")}
+    parent = request.headers.get(PARENT_KEY, "")
+    return {"labels": read_labels(request, {}), "trace_parent": parent} | read_replica(request)
 
 
 async def read(router: Router, request: web.Request, kind: type[B]) -> B:

@@ -7,13 +7,16 @@ from itertools import count
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from baton.services.router.fleet.link import Link
+from baton.services.router.fleet.link import Link, WorkerLink
 from baton.services.router.fleet.roster import Roster
 from baton.services.router.submission import LAST_IN_LINE
 
 
 class Ranks:
-    """A worker's `dp_rank`: the lowest that is free in its role when it joins."""
+    """A worker's `dp_rank`: the lowest that is free in its role when it joins.
+
+    Under --dp-size, one that takes requests has its replica's.
+    """
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -22,7 +25,8 @@ class Ranks:
 
     def of(self, link: Link) -> int:
         """It must not be dead."""
-        return self._ranks[link]
+        replica = self._roster.replicas.of(link) if isinstance(link, WorkerLink) else None
+        return self._ranks[link] if replica is None else replica
 
     def _review(self) -> None:
         living = [link for link in self._roster.links.values() if link.state != "dead"]

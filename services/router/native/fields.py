@@ -15,9 +15,6 @@ T = TypeVar("T")
 # An id or a salt, of which each item of a batch gets a copy.
 Label = Annotated[str, msgspec.Meta(max_length=1024)]
 
-# Fields that several routes know and that we cannot honour, with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {"routed_dp_rank": (0,)}
-
 
 class SessionParams(Struct, frozen=True, forbid_unknown_fields=True):
     id: Label | None = None
@@ -34,6 +31,7 @@ class Hints(Struct, kw_only=True):
 
     priority: Priority | None = None
     routing_key: Label = ""
+    routed_dp_rank: Count | None = None
     custom_labels: dict[str, Label] = {}
     custom_logit_processor: str = ""
     # Only keeps requests together. It is `session_params` that has a history.
@@ -50,6 +48,7 @@ def own_hints(body: Hints) -> dict[str, Any]:
     return {
         "priority": body.priority,
         "routing_key": body.routing_key or body.session_id,
+        "replica": body.routed_dp_rank,
         "logit_processor": body.custom_logit_processor,
         "adapter": body.lora_path,
         "routed_experts": body.return_routed_experts,

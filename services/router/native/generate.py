@@ -28,7 +28,7 @@ from baton.services.router.request import (
 )
 from baton.services.router.router import Router
 
-UNSUPPORTED = fields.UNSUPPORTED | {"video_data": (), "audio_data": ()}
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {"video_data": (), "audio_data": ()}
 # What a null stands for in a list with an item for each prompt.
 ABSENT: dict[str, Any] = {
     "sampling_params": {},
@@ -155,6 +155,8 @@ class Writer:
             "weight_version": generation.weight_version,
             "num_retractions": generation.reuse.preemptions,
         }
+        if generation.replica is not None:
+            meta["dp_rank"] = generation.replica
         if so_far.finish:
             meta["e2e_latency"] = generation.ended - generation.started
             meta |= generation.timeline.report() | generation.speculation()

@@ -86,12 +86,13 @@ async def next_logprobs(
         "adapter": body.lora_path,
         "priority": body.priority,
         "counted": body.log_metrics,
+        "replica": body.routed_dp_rank,
     }
     rids = request_ids(body.rid or uuid.uuid4().hex, len(prompts), is_batch=True)
     pairs = zip(rids, prompts, strict=True)
     try:
         async with router.call(
-            [Request(rid, p, ONE_TOKEN, **alike, **from_headers) for rid, p in pairs]
+            [Request(rid, p, ONE_TOKEN, **alike | from_headers) for rid, p in pairs]
         ) as call:
             await call.wait()
     except RequestError as error:

@@ -9,16 +9,15 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from baton.services.router.errors import RequestError, convert, take_unsupported
-from baton.services.router.native import fields
 from baton.services.router.native.fields import Json, Label, request_ids, split_batch
 from baton.services.router.pooling import Inputs, Pooled
-from baton.services.router.request import Priority, namespace
+from baton.services.router.request import Count, Priority, namespace
 from baton.services.router.router import Router
 
 T = TypeVar("T")
 
 ROWS_AT_ONCE = 32
-UNSUPPORTED = fields.UNSUPPORTED | dict.fromkeys(("image_data", "video_data", "audio_data"), ())
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {"image_data": (), "video_data": (), "audio_data": ()}
 UNSUPPORTED["return_routed_experts"] = (False,)
 Dimensions = Annotated[int, Meta(ge=1)]
 
@@ -28,6 +27,7 @@ class Hints(Struct, kw_only=True):
 
     rid: Label | list[Label] = ""
     priority: Priority | None = None
+    routed_dp_rank: Count | None = None
     cache_salt: Label = ""
     extra_key: Label = ""
     lora_path: Label = ""
@@ -48,7 +48,8 @@ class Asker:
         """`inputs` are further fields of Inputs."""
         router.require_serving()
         self.info, self._router, self._hints = router.pooling.info, router, hints
-        self._inputs, self._rid = inputs, hints.rid or uuid.uuid4().hex
+        self._inputs: Json = {"replica": hints.routed_dp_rank} | inputs
+        self._rid = hints.rid or uuid.uuid4().hex
 
     async def pool(
         self, name: str, prompts: Sequence[Any], seconds: Sequence[str] | Sequence[int] = ()

@@ -125,6 +125,7 @@ def read_request(router: Router, message: pb.GenerateRequest) -> Request:
         adapter=message.lora_path,
         priority=message.priority if message.HasField("priority") else None,
         routing_key=message.routing_key,
+        replica=message.routed_dp_rank if message.HasField("routed_dp_rank") else None,
         parsing=Parsing(reasons=True, thinking=message.require_reasoning or None)
         if message.HasField("chat") or message.require_reasoning
         else None,

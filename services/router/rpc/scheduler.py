@@ -101,7 +101,8 @@ class SchedulerService(SglangSchedulerServicer):
 
     async def GetLoads(self, message: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
         async with self._door.attending(context):
-            return scheduler_info.loads(measure(self._router, message.dp_rank, message.include))
+            rank = message.dp_rank if message.HasField("dp_rank") else None
+            return scheduler_info.loads(measure(self._router, rank, message.include))
 
     async def GetTokenizer(self, message: control.GetTokenizerRequest, context: Context) -> None:  # type: ignore[override]
         if self._router.settings.skip_tokenizer_init:

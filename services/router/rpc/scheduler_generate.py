@@ -26,11 +26,8 @@ from baton.services.router.request import (
 
 NAMES = {"rid": "request_id", "input_ids": "tokenized.input_ids", "ebnf": "ebnf_grammar"}
 NAMES["lora_path"] = "lora_id"
-UNSUPPORTED = (
-    "mm_inputs",
-    "input_embeds",
-    "data_parallel_rank",
-)
+NAMES["routed_dp_rank"] = "data_parallel_rank"
+UNSUPPORTED = ("mm_inputs", "input_embeds")
 # A 0 cannot be told from an absent value. In these it is valid, so it overrides any default.
 LITERAL = (
     "temperature",
@@ -99,7 +96,7 @@ def only_scores(message: pb.GenerateRequest) -> bool:
 def read_request(message: pb.GenerateRequest, adapter: str) -> Request:
     if message.disaggregated_params.ListFields():
         raise RequestError("disaggregated_params", NO_PAIRING)
-    read_fields(message, UNSUPPORTED)
+    given = read_fields(message, UNSUPPORTED)
     sampling = read_params(message.sampling_params)
     return Request(
         rid=message.request_id or uuid.uuid4().hex,
@@ -109,6 +106,7 @@ def read_request(message: pb.GenerateRequest, adapter: str) -> Request:
         logprobs=read_logprobs(message) if message.return_logprob else None,
         stream=message.stream,
         adapter=adapter,
+        replica=given.get("data_parallel_rank"),
         parsing=Parsing(reasons=True, thinking=True) if message.require_reasoning else None,
         logit_processor=message.custom_logit_processor,
         hidden_states="all" if message.return_hidden_states else None,

@@ -2,6 +2,7 @@
 
 import json
 import time
+from statistics import fmean
 from typing import Any
 
 from msgspec import to_builtins
@@ -59,20 +60,20 @@ def server_info(router: Router) -> pb.GetServerInfoResponse:
     return reply
 
 
-def loads(load: Load) -> pb.GetLoadsResponse:
+def loads(each: list[Load]) -> pb.GetLoadsResponse:
     aggregate = pb.AggregateMetrics(
-        total_running_reqs=load.num_running_reqs,
-        total_waiting_reqs=load.num_waiting_reqs,
-        total_reqs=load.num_total_reqs,
-        avg_token_usage=load.token_usage,
-        avg_throughput=load.gen_throughput,
-        avg_utilization=load.utilization,
+        total_running_reqs=sum(load.num_running_reqs for load in each),
+        total_waiting_reqs=sum(load.num_waiting_reqs for load in each),
+        total_reqs=sum(load.num_total_reqs for load in each),
+        avg_token_usage=fmean(load.token_usage for load in each),
+        avg_throughput=fmean(load.gen_throughput for load in each),
+        avg_utilization=fmean(load.utilization for load in each),
     )
     return pb.GetLoadsResponse(
         timestamp=timestamp(),
         version=__version__,
-        dp_rank_count=1,
-        loads=[pb.SchedulerLoad(**known_to(pb.SchedulerLoad, to_builtins(load)))],
+        dp_rank_count=len(each),
+        loads=[pb.SchedulerLoad(**known_to(pb.SchedulerLoad, to_builtins(load))) for load in each],
         aggregate=aggregate,
     )
 

@@ -36,8 +36,10 @@ async def embed_batch(router: Router, message: own.EmbedRequest) -> own.EmbedRes
 
 
 async def embed_one(router: Router, message: sglang.EmbedRequest) -> sglang.EmbedResponse:
-    read_fields(message, ("mm_inputs", "data_parallel_rank"))
-    asker, texts = Asker(router, Hints(rid=message.request_id)), message.texts[:]
+    # Here a rank of 0 cannot be told from none, so it pins nothing.
+    replica = read_fields(message, ("mm_inputs",)).get("data_parallel_rank")
+    hints = Hints(rid=message.request_id, routed_dp_rank=replica)
+    asker, texts = Asker(router, hints), message.texts[:]
     if ids := message.tokenized.input_ids[:]:
         pooled = await asker.pool("input_ids", [ids], [second_text(message.token_type_ids[:], ids)])
     elif len(texts) == 1 + message.is_cross_encoder and not message.token_type_ids:

@@ -130,7 +130,7 @@ def test_decode_workers_add_up_and_a_request_counts_before_any_reports_it(tiny):
             router_of(first, second, skip_tokenizer_init=True) as router,
         ):
             async with router.call([request([1, 2, 3], {"n": 2})]):
-                load = measure(router)
+                [load] = measure(router)
             assert (load.max_total_num_tokens, load.max_running_requests) == (768, 7)
             assert (load.num_running_reqs, load.num_waiting_reqs) == (0, 2)
             assert load.disaggregation is None

@@ -145,8 +145,9 @@ def test_its_server_is_the_root_path(flag, url):
 def test_real_requests_and_answers_fit_their_schemas(request, split, whole, document, route):
     path, method = route.paths.split()[0].replace(":.+", ""), route.methods.split()[-1]
     operation = document["paths"][path][method.lower()]
-    # The server has no admin key and no storage tier. There, it is the refusal that must fit.
+    # The server has no admin key, storage tier or experts. There, it is the refusal that must fit.
     is_refused = operation["x-key-level"] == "admin only" or path.startswith("/hicache")
+    is_refused |= path.endswith("_expert_distribution_record")
     for body in BODIES[path] if route.takes and not is_refused else [None]:
         if body:
             assert problems(document, body, operation["requestBody"]["content"]) == []

@@ -36,6 +36,7 @@ ADMIN_ONLY |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
 ADMIN_ONLY |= {"/load_lora_adapter_from_tensors", "/update_weight_version", "/get_weights_by_name"}
 ADMIN_ONLY |= {"/pause_generation", "/continue_generation"}
 ADMIN = {"/workers", "/flush_cache", "/abort_request", "/hicache/storage-backend/clear"}
+ADMIN |= {f"/{verb}_expert_distribution_record" for verb in ("start", "stop", "dump")}
 ADMIN_CALLS = {"Abort", "FlushCache", "SubscribeKvEvents"}
 ADMIN_ONLY_CALLS = {"StartProfile", "StopProfile", "LoadLoRAAdapter", "UnloadLoRAAdapter"}
 
