@@ -189,6 +189,14 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
+class Commons:
+    """Memory that the ranks of one host all map. It starts as zeros."""
+
+    slots: Tensor  # [1 + 2 * ranks, bytes], uint8; each takes the most rows that a rank posts
+    rank: int
+
+
+@dataclass(frozen=True)
 class SamplingState:
     """By seat, all that sampling needs beside the logits."""
 

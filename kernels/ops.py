@@ -96,6 +96,9 @@ class Ops(Protocol):
         `chosen` gets their ids in that order: [capacity, Routing.chosen], int32 and contiguous.
         """
 
+    def route(self, chosen: Tensor, weights: Tensor, logits: Rows, mixture: Mixture) -> None:
+        """Only the choice of `mix`. `weights` is like `chosen`, in float32."""
+
     def convolve(self, out: Rows, x: Rows, convolution: Convolution, batch: Batch) -> None:
         """It moves each seat's state on. out is not x."""
 

@@ -1,5 +1,6 @@
 """Matrices of few bits, as the kernels multiply them. All formats on disk become one of these."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeAlias
@@ -92,17 +93,34 @@ class Quantized:
         picked = {name: each[index] for name, each in self.tensors.items() if name != "order"}
         return self.with_tensors(picked)
 
+    def columns(self, start: int, stop: int) -> Self | None:
+        """Some inputs of one matrix, with the same values. None if no grouping can hold them."""
+        is_one_group = start // self.group == (stop - 1) // self.group
+        group = stop - start if is_one_group else math.gcd(self.group, start)
+        fits = is_one_group or group % BLOCK == 0 or (group, self.kind) == (BLOCK // 2, "int8")
+        if self.order is not None or not fits:
+            return None
+        groups = torch.arange(start, stop, group) // self.group
+        scales, zeros = (x if x is None else x[:, groups] for x in (self.scales, self.zeros))
+        assert scales is not None
+        part = self.of(self.kind, self._bytes()[:, start:stop], scales, group, zeros)
+        return replace(part, scales=scales, factors=self.factors, by_row=self.by_row)
+
+    def _bytes(self) -> Tensor:
+        """One for each code."""
+        if self.kind in ("int8", "fp8"):
+            return self.codes[..., : self.inputs]
+        blocks = self.codes.unflatten(-1, (-1, BLOCK // 2))
+        return torch.cat([blocks & 15, blocks >> 4], -1).flatten(-2)[..., : self.inputs]
+
     def values(self) -> Tensor:
         """Of the codes, in float32."""
-        codes = self.codes
+        codes = self._bytes()
         if self.kind in ("int8", "fp8"):
-            values = codes.view(torch.int8 if self.kind == "int8" else torch.float8_e4m3fn)
-            return values[..., : self.inputs].float()
-        blocks = codes.unflatten(-1, (-1, BLOCK // 2))
-        nibbles = torch.cat([blocks & 15, blocks >> 4], -1).flatten(-2)[..., : self.inputs]
+            return codes.view(torch.int8 if self.kind == "int8" else torch.float8_e4m3fn).float()
         if self.kind == "int4":
-            return nibbles.float() - 8
-        return torch.tensor(DOUBLED_FP4, device=codes.device).float()[nibbles.int()]
+            return codes.float() - 8
+        return torch.tensor(DOUBLED_FP4, device=codes.device).float()[codes.int()]
 
     def dequantized(self) -> Tensor:
         def spread(by_group: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ from baton.config.errors import StartupError
 from baton.config.settings import ModelFlags, Settings
 from baton.config.speculation_flags import SpeculationFlags
 from baton.config.worker_flags import EngineFlags, GpuFlags
-from baton.engine.assembly import assemble, keep_to_node
+from baton.engine.assembly import assemble
+from baton.engine.part import keep_to_node
 from baton.kernels.backends import gpu_for
 from baton.kernels.device import HOST
 from baton.models.spec import read_spec

@@ -60,10 +60,13 @@ class PoolLayout:
     page_size: int
     value_bytes: int
     state_bytes: int = 0
+    # For a rank that holds a part of each block.
+    least_block_bytes: int = 0
 
     @property
     def block_bytes(self) -> int:
-        return self.value_bytes * max(math.prod(g.shape(self.page_size)) for g in self.groups)
+        values = max(math.prod(group.shape(self.page_size)) for group in self.groups)
+        return max(self.value_bytes * values, self.least_block_bytes)
 
     @property
     def page_bytes(self) -> int:

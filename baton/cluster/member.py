@@ -129,7 +129,7 @@ class Member(MemberServicer):
                 tasks.append(group.create_task(self.registration.run()))
             signals = stop_signals()
             report("ready", f"{self.description.id} serves at {self.address}")
-            cause = await first_of(signals.get(), self.trouble())
+            cause = await first_of(signals.get(), self.trouble(), self._leaving.wait())
             if cause != signal.SIGINT:
                 await first_of(self._drain(), signals.get())
             await self.before_stop()

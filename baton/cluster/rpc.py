@@ -51,6 +51,14 @@ def pings(every_ms: int, patience_ms: int) -> list[tuple[str, int]]:
     ]
 
 
+SERVICE_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # So that the requests of a caller that has vanished are dropped.
+    *pings(every_ms=5000, patience_ms=10000),
+]
+
+
 class Channel:
     """To another service. Every call carries our credential, and says which request it is for.
 
@@ -75,7 +83,8 @@ class Channel:
         return method(*arguments, metadata=self._metadata + onward(), **options)
 
 
-def open_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
+def open_channel(address: str, tls: Certificates | None, api: Any = grpc.aio) -> Any:
+    """`api` is `grpc` itself for a channel whose calls block."""
     options = [
         *pings(every_ms=1000, patience_ms=3000),
         ("grpc.min_reconnect_backoff_ms", 4000),  # Despite its name, the time to connect in.
@@ -88,10 +97,21 @@ def open_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
         *LEAN,
     ]
     if tls is None:
-        return grpc.aio.insecure_channel(address, options)
+        return api.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(tls.authorities, tls.key, tls.chain)
     name = "grpc.ssl_target_name_override", SERVICE_NAME
-    return grpc.aio.secure_channel(address, credentials, [*options, name])
+    return api.secure_channel(address, credentials, [*options, name])
+
+
+def add_port(server: Any, address: str, tls: Certificates | None) -> int:
+    try:
+        if tls is None:
+            return int(server.add_insecure_port(address))
+        pairs, ca = [(tls.key, tls.chain)], tls.authorities
+        credentials = grpc.ssl_server_credentials(pairs, ca, require_client_auth=bool(ca))
+        return int(server.add_secure_port(address, credentials))
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}") from None
 
 
 def describe_failure(error: BaseException) -> str:
@@ -169,15 +189,7 @@ class RpcServer:
         # With gRPC's default, a second server would silently share a busy port.
         options = [("grpc.so_reuseport", 0), *options, *LEAN]
         self._server = grpc.aio.server(options=options, interceptors=[Gate(guard)])
-        try:
-            if tls is None:
-                self.port = self._server.add_insecure_port(address)
-            else:
-                pairs, ca = [(tls.key, tls.chain)], tls.authorities
-                credentials = grpc.ssl_server_credentials(pairs, ca, require_client_auth=bool(ca))
-                self.port = self._server.add_secure_port(address, credentials)
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address}") from None
+        self.port = add_port(self._server, address, tls)
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
         # For reflection. Services may come from different pools.
@@ -241,13 +253,7 @@ def bind_service(role: Role, settings: Settings, trust: Trust) -> tuple[RpcServe
             return None
         return grpc.StatusCode.UNAUTHENTICATED, "it has another --cluster-token"
 
-    options = [
-        ("grpc.max_receive_message_length", -1),
-        ("grpc.http2.max_ping_strikes", 0),
-        # So that the requests of a caller that has vanished are dropped.
-        *pings(every_ms=5000, patience_ms=10000),
-    ]
-    serve = partial(RpcServer, guard=guard, tls=trust.certificates, options=options)
+    serve = partial(RpcServer, guard=guard, tls=trust.certificates, options=SERVICE_OPTIONS)
     if settings.socket:
         return serve(f"unix:{settings.socket}"), f"unix:{settings.socket}"
     trust.check_host(settings.host)

@@ -12,6 +12,7 @@ import signal
 import socket
 import struct
 import sys
+import tempfile
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -171,6 +172,14 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB, and they add up among those that stay."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def nameless_file() -> int:
+    """A descriptor, for memory that children will share. No limit on /dev/shm binds it."""
+    if sys.platform == "linux":
+        return os.memfd_create("baton")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def die_with_parent() -> None:

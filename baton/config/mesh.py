@@ -148,7 +148,8 @@ def check_parallel_flags(settings: Settings, role: Role) -> Mesh:
         "--init-expert-location": settings.init_expert_location != "trivial",
     }
     # One role may do without, if the other has ranks to place them on.
-    if all(Mesh.of(settings, each).ep == 1 for each in ("prefill", "decode")):
+    here = replace(settings, nnodes=1, node_rank=0)
+    if all(Mesh.of(here, each).ep == 1 for each in ("prefill", "decode")):
         for name in (name for name, is_given in places_experts.items() if is_given):
             raise StartupError(f"{name} needs --tp-size and --ep-size above 1")
     return mesh

@@ -15,7 +15,8 @@ from itertools import chain
 
 from baton.engine.job import Job
 from baton.engine.loop import Engine
-from baton.models.adapters.sites import Pair
+from baton.engine.team import Team
+from baton.models.adapters.files import pairs_in
 from baton.models.adapters.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -31,18 +32,34 @@ class Slot:
     used: float = 0.0
 
 
+class Shelf:
+    """The adapters that a process keeps in host memory, as its slots take them."""
+
+    def __init__(self, slots: Slots, read: Callable[[str], bytes], kept: int, team: Team) -> None:
+        """`read` finds an adapter by its digest."""
+        self.slots = slots
+        self._arranged = lru_cache(kept)(lambda digest: slots.arranged(pairs_in(read(digest))))
+        self.fill = team.everywhere("fill a slot", self._fill)
+        for shapes in team.gather("modules", slots.shapes):
+            slots.shapes |= {module: (rows, columns) for module, (rows, columns) in shapes.items()}
+
+    @property
+    def reads(self) -> int:
+        return self._arranged.cache_info().misses
+
+    def _fill(self, slot: int, digest: str) -> None:
+        self.slots.device.enter()
+        self.slots.fill(slot, self._arranged(digest))
+
+
 class Adapters:
-    def __init__(
-        self, engine: Engine, slots: Slots, read: Callable[[str], dict[str, Pair]], kept: int
-    ) -> None:
-        """`read` finds an adapter by its digest. So many are `kept` in host memory."""
-        self.slots, self.loads, self.pinned = slots.room.slots, 0, list[str]()
-        self._engine, self._scheduler, self._room = engine, engine.scheduler, slots
-        self._arranged = lru_cache(kept)(lambda digest: slots.arranged(read(digest)))
-        self._slots = [Slot(number) for number in range(slots.room.slots)]
+    def __init__(self, engine: Engine, shelf: Shelf) -> None:
+        self.slots, self.loads, self.pinned = shelf.slots.room.slots, 0, list[str]()
+        self._engine, self._scheduler, self._shelf = engine, engine.scheduler, shelf
+        self._slots = [Slot(number) for number in range(self.slots)]
         # Those whose jobs may be seated now.
         self._open: dict[str, Slot] = {}
-        self._thread = ThreadPoolExecutor(1, "adapters", slots.device.enter)
+        self._thread = ThreadPoolExecutor(1, "adapters")
         engine.before_seating.append(self._share_out)
         engine.scheduler.conditions.append(self._has_slot)
 
@@ -56,7 +73,7 @@ class Adapters:
 
     @property
     def reads(self) -> int:
-        return self._arranged.cache_info().misses
+        return self._shelf.reads
 
     def _has_slot(self, job: Job) -> bool:
         if slot := self._open.get(digest := needed_by(job)):
@@ -94,7 +111,7 @@ class Adapters:
                 self._open[digest] = slot
 
     def _load(self, slot: Slot, digest: str) -> None:
-        def ended(load: asyncio.Future[None]) -> None:
+        def ended(load: asyncio.Future[list[None]]) -> None:
             slot.is_loading = False
             if error := load.exception():
                 slot.digest = ""
@@ -103,7 +120,7 @@ class Adapters:
 
         slot.digest, slot.is_loading, self.loads = digest, True, self.loads + 1
         slot.since = slot.used = time.monotonic()
-        load = self._thread.submit(lambda: self._room.fill(slot.number, self._arranged(digest)))
+        load = self._thread.submit(self._shelf.fill, slot.number, digest)
         asyncio.wrap_future(load).add_done_callback(ended)
 
     def _give_up(self, digest: str, error: BaseException) -> None:

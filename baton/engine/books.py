@@ -23,6 +23,7 @@ class Seats:
         self.save_at = column()  # the next position at which a step ends, to save the state
         self.spans = np.zeros(count, bool)  # whether it has media that attend both ways
         self.flights = column()  # steps in flight that use the seat
+        self.stepped = column()  # in a pipeline, the number of the last such step
         self.priority = np.zeros(count)
         self.overdue_at = np.zeros(count)  # when its prompt goes first, whatever its priority
         self.scores = np.zeros(count, bool)  # whether it wants more of a row than a token

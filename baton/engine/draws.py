@@ -84,3 +84,13 @@ class Draws:
         asked = logprobs[:, self._device.upload(np.array(options.token_ids, np.int64))]
         parts = logprobs.gather(1, chosen[:, None].long())[:, 0], top_ids, top, asked
         return Scores(*map(self._device.read, parts))
+
+
+class Listener(Draws):
+    """Of a rank that follows. It only takes the leader's tokens in."""
+
+    def seat(self, seat: int, request: Request) -> None:
+        pass
+
+    def score_prompt(self, seat: int, span: range) -> Scores:
+        return Scores(*np.zeros((4, 0)))

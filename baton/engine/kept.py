@@ -62,6 +62,8 @@ class Kept:
         self.caches: dict[int, LayerCache] = {}
         self.draft_caches: dict[int, LayerCache] = {}
         for group, table in zip(layout.groups, self._tables, strict=True):
+            if not group.layers:  # They are another stage's.
+                continue
             shape = group.shape(layout.page_size)
             pool = self.blocks.view(dtype)[:, : math.prod(shape)].unflatten(1, shape)
             own, first = (

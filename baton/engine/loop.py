@@ -27,10 +27,6 @@ if TYPE_CHECKING:
     from baton.engine.guides.guides import Guides
     from baton.engine.media import Embedder
 
-# One step runs while the next is queued behind it, so that the model never waits for Python.
-# With more, a step would compute a token that was drawn in vain before a jump.
-STEPS_IN_FLIGHT = 2
-
 
 class StepThread:
     """Runs plans in order. An executor's futures would cost as much as planning a step.
@@ -88,6 +84,8 @@ class Engine:
         self.run_step, self.vocab_size = run_step, vocab_size
         self._fills: dict[Job, asyncio.Task[None]] = {}
         self._compiles: dict[Job, asyncio.Task[None]] = {}
+        # Is told of each plan before it is run.
+        self.announce: Callable[[Plan], None] = lambda plan: None
         self.before_seating: list[Callable[[], None]] = []
         self.gate = Gate(self)
         # The label that an update has given the weights.
@@ -207,8 +205,10 @@ class Engine:
                         review()
                     for job in scheduler.admit():
                         self._start_fill(fills, job)
-                    most = 0 if self._holds or self.gate.is_closed else STEPS_IN_FLIGHT
+                    is_held = self._holds or self.gate.is_closed
+                    most = 0 if is_held else scheduler.limits.steps_in_flight
                     while scheduler.in_flight < most and (plan := scheduler.plan()):
+                        self.announce(plan)
                         device.launch(replace(plan, referee=referee) if plan.drafts else plan)
                     self._send_masks()
                     self._turned.set()

@@ -42,6 +42,8 @@ class Paging:
         # Lent pages that a peer may still write to, though their fill was given up.
         self.quarantined = 0
         self.keeps_labels = False
+        # By block, the layer group that it was last given out for. Ranks divide each differently.
+        self.groups = [0] * cache.capacity
         # For the lower tiers: pages that a job has found here, and the keys of one that leaves.
         self.on_hit: Callable[[Iterable[Page]], None] = lambda pages: None
         self.on_release: Callable[[list[bytes]], None] = lambda keys: None
@@ -189,6 +191,8 @@ class Paging:
 
     def _give(self, job: Job, pages: dict[Slot, Page]) -> None:
         job.pages |= pages
+        for (_, group), page in pages.items():
+            self.groups[page.block] = group
         for slot in () if self.retention.keeps_all else pages:
             if expiry := self.retention.expiry(slot):
                 heappush(job.expiring, (expiry, slot))

@@ -34,6 +34,17 @@ class Limits:
     drafting: Drafting = Drafting()
     adapters: Room | None = None
     reports_routes: bool = False
+    # Of a pipeline; and the most seats that decode in one of its steps, if not an even share.
+    stages: int = 1
+    micro_batch: int | None = None
+
+    @property
+    def steps_in_flight(self) -> int:
+        """One for each stage, and one queued behind them, so that the model never waits for Python.
+
+        With more, a step would compute a token that was drawn in vain before a jump.
+        """
+        return self.stages + 1
 
     @property
     def rows(self) -> int:
@@ -113,6 +124,8 @@ class Plan:
     # And those whose experts are.
     routed: dict[int, range] = field(default_factory=dict)
     referee: Referee | None = None
+    # For the stages of a pipeline that do not draw: each seat's token at its start.
+    firsts: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ closing such gaps, which covers prompts, chunks and decoding alike.
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class Planner:
         seats, state = np.fromiter(self._running, np.int64, len(self._running)), self._seats
         ends = np.minimum(np.minimum(state.known, state.goal), state.save_at)
         wanted = np.maximum(ends - state.planned, 0)[seats]
+        if self._limits.stages > 1:  # The first stage must be told the token that the last draws.
+            awaits = (state.known > state.given) & (state.known == state.planned + 1)
+            wanted[(awaits & (state.flights > 0))[seats]] = 0
         if len(alone := (state.alone[seats] & (wanted > 0)).nonzero()[0]):
             order = alone[:1]
         elif by_priority:
@@ -61,6 +65,17 @@ class Planner:
             if span := splits(self._running[last].request.media, start + counts[-1]):
                 counts[-1] = span.stop - start
         return seats, counts
+
+    def micro_batch(self, seats: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Leaves some that decode to later steps, in turn, so that each stage has work."""
+        limits, state = self._limits, self._seats
+        if limits.stages == 1:
+            return seats, counts
+        decodes = (state.known > state.given) & (state.planned < state.goal)
+        most = limits.micro_batch or -(-np.count_nonzero(decodes) // limits.stages)
+        (ready,) = decodes[seats].nonzero()
+        later = ready[state.stepped[seats[ready]].argsort(kind="stable")[most:]]
+        return np.delete(seats, later), np.delete(counts, later)
 
     def plan(
         self, seats: np.ndarray, counts: np.ndarray, drafts: Drafts | None = None
@@ -109,9 +124,16 @@ class Planner:
         state.flights[seats] += 1
         saves = self._saves(seats[ends == state.save_at[seats]].tolist())
         columns = seats, starts, ends, draws
-        return Plan(
+        plan = Plan(
             seatings, mappings, *columns, scored, jumps, masks, saves, drafts, shown, routed
         )
+        return plan if self._limits.stages == 1 else self._for_stages(plan)
+
+    def _for_stages(self, plan: Plan) -> Plan:
+        self._seats.stepped[plan.seats] = self._seats.stepped.max() + 1
+        places = zip(plan.seats.tolist(), plan.starts.tolist(), strict=True)
+        firsts = [self._running[seat].tokens[start] for seat, start in places]
+        return replace(plan, firsts=np.array(firsts, np.int32))
 
     def _unmapped(self, job: Job, end: int) -> list[Slot]:
         paging = self._paging

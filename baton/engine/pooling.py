@@ -8,7 +8,8 @@ import torch
 from baton.cache.layout import PoolLayout
 from baton.engine.kept import Kept
 from baton.engine.plan import Limits, Outcome, Plan, Result
-from baton.engine.steps import Captured, Inputs, rows_between, slots_for
+from baton.engine.steps import Captured, Inputs, omitted, rows_between, slots_for
+from baton.engine.team import SOLO, Team
 from baton.kernels.ops import Ops
 from baton.models.decoder import Model
 from baton.models.spec import ModelSpec
@@ -25,6 +26,7 @@ class PoolingRunner:
         pages: int,
         limits: Limits,
         drafter: Model | None = None,
+        team: Team = SOLO,
         only_largest: bool = False,
     ) -> None:
         """It takes what Runner does."""
@@ -50,9 +52,11 @@ class PoolingRunner:
         )
         self._vectors = vectors = picks.batch.rows(spec.info.pooling.size, device)
         capture = partial(Captured, ops, only_largest=only_largest)
-        self._forward = capture(every, lambda b: model.forward(space, b, every.coordinates[1]))
-        self._finish = capture(wanted, lambda b: model.finish(space, b, wanted.rows))
-        self._head = capture(picks, lambda b: model.head(space, vectors, b, picks.rows))
+        forward = capture(every, lambda b: model.forward(space, b, every.coordinates[1]))
+        self._forward = team.relayed(forward, every, model.share, space)
+        last = capture if model.share.is_last else omitted
+        self._finish = last(wanted, lambda b: model.finish(space, b, wanted.rows))
+        self._head = last(picks, lambda b: model.head(space, vectors, b, picks.rows))
 
         # By seat: its prompt, that one's length, and where the second text of a pair begins.
         self._prompts: dict[int, list[int]] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from baton.cache.layout import PoolLayout
 from baton.engine.drafts.drafters import drafter_for
 from baton.engine.drafts.verifier import Verifier
-from baton.engine.draws import Draws
+from baton.engine.draws import Draws, Listener
 from baton.engine.inlays import Inlays
 from baton.engine.kept import Kept
 from baton.engine.passes import Buffers, Passes
@@ -18,6 +18,7 @@ from baton.engine.pooling import PoolingRunner
 from baton.engine.request import Scores
 from baton.engine.routes import Routes
 from baton.engine.steps import rows_between, slots_for
+from baton.engine.team import SOLO, Team
 from baton.kernels.buffers import Batch
 from baton.kernels.ops import Ops
 from baton.models.decoder import Model
@@ -34,14 +35,15 @@ class Runner:
         pages: int,
         limits: Limits,
         drafter: Model | None = None,
+        team: Team = SOLO,
         only_largest: bool = False,
     ) -> None:
         """`only_largest` captures one bucket, which takes as much memory as all of them."""
         scales = (spec.kv_scales or model.kv_scales()) if spec.fp8_kv else {}
         self._kept = kept = Kept(spec, layout, pages, limits, scales, ops)
-        self._buffers = buffers = Buffers(spec, ops, limits, only_largest)
+        self._buffers = buffers = Buffers(spec, ops, limits, team, only_largest)
         self._device, self.blocks = ops.device, kept.blocks
-        fusion = spec.drafter.architecture.fusion if spec.drafter and drafter else None
+        fusion = spec.drafter.architecture.fusion if spec.drafter and limits.drafting.most else None
         self._finishes_all = bool(fusion and not fusion.taps)
         tentative = buffers.tentative.batch, buffers.tentative.rows
         self.slots = slots_for(spec, model, limits, ops.device)
@@ -64,8 +66,8 @@ class Runner:
             ops.recall(buffers.tokens, batch, buffers.state)
 
         self._passes = Passes(buffers, model, space, buffers.logits, recall)
-        self._draws, self._drafter = Draws(buffers), None
-        if spec.drafter and drafter:
+        self._draws, self._drafter = (Draws if team.mesh.leads else Listener)(buffers), None
+        if spec.drafter and limits.drafting.most:
             self._drafter = drafter_for(spec.drafter, drafter, space, buffers, kept, inlays)
         if limits.drafting.most:
             parts = self._passes, self._draws, kept, inlays, self._drafter, routes
@@ -79,6 +81,9 @@ class Runner:
         self._kept.map(plan.mappings)
         for seat, at, tokens in plan.jumps:
             self._write_history(seat, at, tokens)
+        if plan.firsts is not None:
+            device.write(buffers.state.history, (plan.seats, plan.starts), plan.firsts)
+        buffers.is_drafting = bool(plan.drafts)
         if plan.drafts:
             return self._verifier.run(plan, plan.drafts)
 

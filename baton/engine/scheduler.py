@@ -25,10 +25,6 @@ from baton.media import check_media
 
 Deliveries = dict[Sink | None, Outputs]
 
-# Seated prompts of one priority are computed oldest first. So where the queue has an order of its
-# own, jobs stay in it while those have work for this many steps: the two in flight, and the next.
-BACKLOG_STEPS = 3
-
 
 class Scheduler:
     def __init__(
@@ -120,7 +116,10 @@ class Scheduler:
         prompts = (
             [j for j in self.running.values() if j.goal and j.backlog] if order.reorders else []
         )
-        seated, most, overdue_waits = [], BACKLOG_STEPS * self.limits.step_tokens, False
+        # Seated prompts of one priority are computed oldest first. So where the queue has an order
+        # of its own, jobs stay in it while those have work for the steps in flight, and the next.
+        most = (self.limits.steps_in_flight + 1) * self.limits.step_tokens
+        seated, overdue_waits = [], False
         for job in self.waiting.in_order(self.running.values()):
             is_overdue, priority = job is self.waiting.overdue, job.request.priority
             ahead = sum(j.backlog for j in prompts if j.request.priority >= priority)
@@ -246,6 +245,8 @@ class Scheduler:
             if (drafts := self._proposer.propose(seats, counts)) and self._flights:
                 return None
             plan = self._steps.plan(seats, counts, drafts) if drafts else None
+            if not plan:
+                seats, counts = self._steps.micro_batch(seats, counts)
             if plan := plan or self._steps.plan(seats, counts):
                 break
             if self._flights:  # They may free pages, and a victim's are in use until they end.

@@ -74,6 +74,11 @@ def uncaptured(feed: Feed, part: Callable[[Batch], None]) -> Callable[[], None]:
     return lambda: part(feed.batch.first(feed.count)) if feed.count else None
 
 
+def omitted(feed: Feed, part: Callable[[Batch], None]) -> Callable[[], None]:
+    """For what a later stage of a pipeline does."""
+    return lambda: None
+
+
 class Captured:
     """Runs a part of the step on what its feed holds, in the smallest bucket that fits."""
 

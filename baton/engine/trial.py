@@ -6,10 +6,11 @@ import numpy as np
 
 from baton.cache.layout import PoolLayout
 from baton.config.errors import StartupError
-from baton.engine.plan import Limits, Plan, Seating
+from baton.engine.plan import Limits, Plan, Result, Seating
 from baton.engine.pooling import PoolingRunner
 from baton.engine.request import Logprobs, Request
 from baton.engine.runner import Runner, runner_for
+from baton.engine.team import SOLO, Team
 from baton.kernels.ops import Ops
 from baton.kernels.reference.ops import ReferenceOps
 from baton.models.decoder import Model
@@ -29,6 +30,7 @@ def compare_with_reference(
     ops: Ops,
     layout: PoolLayout,
     limits: Limits,
+    team: Team = SOLO,
 ) -> float:
     """Returns the largest relative difference between their logits."""
     room = len(runner.blocks) // len(layout.groups)
@@ -39,8 +41,12 @@ def compare_with_reference(
     small = Limits(len(lengths), min(limits.rows, 256), True, lengths[0] + 1)
     sizes = pages, len(layout.groups), small.rows, spec.info.vocab_size
     plans = trial_plans(lengths, *sizes, whole=spec.architecture.two_way)
-    reference = runner_for(spec)(spec, model, ReferenceOps(ops.device), layout, 3 * pages, small)
-    got, expected = logits_of(runner, plans), logits_of(reference, plans)
+    plain = ReferenceOps(ops.device)
+    reference = runner_for(spec)(spec, model, plain, layout, 3 * pages, small, team=team)
+    results = results_of(runner, plans), results_of(reference, plans)
+    if not team.mesh.leads:
+        return 0.0
+    got, expected = map(logits_of, results)
 
     errors = np.linalg.norm(got - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-3)
     if not errors.max() <= TOLERANCE:
@@ -85,9 +91,12 @@ def trial_plans(
     return [replace(plans[0], seatings=seatings, mappings=mappings), *plans[1:]]
 
 
-def logits_of(runner: Runner | PoolingRunner, plans: list[Plan]) -> np.ndarray:
+def results_of(runner: Runner | PoolingRunner, plans: list[Plan]) -> list[Result]:
+    return [outcome() if callable(outcome) else outcome for outcome in map(runner.run, plans)]
+
+
+def logits_of(results: list[Result]) -> np.ndarray:
     """For each token that is drawn, about their mean; or else all vectors, as one row."""
-    results = [outcome() if callable(outcome) else outcome for outcome in map(runner.run, plans)]
     if vectors := [vector for result in results for vector in result.hidden.values()]:
         return np.concatenate(vectors, axis=1)
     rows = np.array([scores.asked[0] for result in results for scores in result.scores.values()])

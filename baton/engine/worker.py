@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 from collections.abc import Coroutine, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +17,6 @@ from baton.cluster.rpc import Context
 from baton.cluster.state import StateFolder
 from baton.config.host import process_space
 from baton.config.settings import Role, Settings, Tier
-from baton.config.speculation_flags import WITHOUT_KV, SpeculationFlags
 from baton.engine.events import EventStream
 from baton.engine.fills.end import FillEnd
 from baton.engine.fills.receiver import FillReceiver
@@ -29,6 +28,7 @@ from baton.engine.live.start import NO_COPY, Copied, assemble_current
 from baton.engine.metrics import WorkerMetrics
 from baton.engine.pins import Pins
 from baton.engine.profiler import ProfileError, Profiler
+from baton.engine.team import SOLO, Team
 from baton.engine.tiers.stored import StorageTier
 from baton.engine.vectors import PoolingService
 from baton.protos import member_pb2 as pb
@@ -43,15 +43,18 @@ FLUSH_GRACE_SECONDS = 1.0
 
 
 class Worker(Member):
-    def __init__(self, role: Role, settings: Settings, copied: Copied = NO_COPY) -> None:
+    transport_kind = Transport
+
+    def __init__(
+        self, role: Role, settings: Settings, copied: Copied = NO_COPY, team: Team = SOLO
+    ) -> None:
+        """The settings are those that `team_for` gives."""
         super().__init__(role, settings)
-        self._events = EventStream.open(settings)
-        if role == "prefill" and settings.speculative_algorithm in WITHOUT_KV:
-            settings = replace(settings, **vars(SpeculationFlags()))
+        self.team, self._events = team, EventStream.open(settings)
         # With no folder to share, it still needs a place for the adapters of its flags.
         self._private = None if settings.state_dir else TemporaryDirectory(prefix="baton-")
         folder = StateFolder(self._private.name if self._private else str(settings.state_dir))
-        built, state = assemble_current(settings, folder, copied)
+        built, state = assemble_current(settings, folder, copied, team)
         self._adapters = built.adapters
         self.engine = built.engine
         self.pins = Pins(self.engine, settings.max_pinned_fraction)
@@ -60,16 +63,18 @@ class Worker(Member):
         name = self.description.id
         self._profiler = Profiler(self.engine, name)
         info = pb.WorkerInfo(**asdict(built.info))
-        transport = Transport(settings, name, built.arena)
+        transport = self.transport_kind(
+            settings, name, built.arena, self.engine.scheduler.paging.groups
+        )
         identity = Peer(
             id=name,
             address=self.address,
             page_format=info.page_format,
-            nixl=transport.nixl.pool if transport.nixl else None,
             process_space=process_space(),
             pid=os.getpid(),
             gpu=built.arena.gpu,
         )
+        transport.describe(identity)
         self.fills = FillEnd(
             self.engine, transport, identity, self._series, settings.fill_timeout, self.trust
         )

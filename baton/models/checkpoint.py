@@ -4,10 +4,11 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -63,18 +64,23 @@ class Wanted:
     kind: str  # "weight" or "bias"
     shape: Shape
     block: Block | None = None
+    # Of a stack, only these, in this order.
+    experts: Sequence[int] | None = None
+    # Only a slice of it will be used, so joined modules are not copied.
+    is_sliced: bool = False
 
 
 class Checkpoint(Protocol):
     digest: str
+    folder: Path
 
     def find(self, wanted: Wanted) -> Read:
         """A way to read it, which a worker with packed weights does not take."""
 
     def kv_scales(self) -> KvScales: ...
 
-    def check_rest(self) -> None:
-        """Refuses a tensor that nobody has asked for."""
+    def surplus(self) -> set[str]:
+        """The tensors that nobody has asked for, and that would matter."""
 
 
 def usual_name(stored: str) -> str:
@@ -124,7 +130,7 @@ class StoredCheckpoint:
             files += self._name_dense_layers(readout)
         self._stored = {usual_name(name): name for name in self._shards.names}
         self._unused = {n for n in self._stored if not (readout and n.startswith("lm_head."))}
-        self.digest = digest_of(files, cache)
+        self.digest, self.folder = digest_of(files, cache), spec.folder
         is_stacked = any(name.endswith(".mlp.experts.gate_up_proj") for name in self._stored)
         is_whole = not spec.architecture.fusion
         if is_stacked and is_whole and "{expert}" in str(self._names.get("experts_up")):
@@ -167,10 +173,11 @@ class StoredCheckpoint:
             return [self._take(name, stored.bare, wanted.kind) for name in names]
 
         if "{expert}" not in stored.modules:
-            return partial(self._read, modules(), stored, wanted.block, wanted.shape)
+            read = partial(self._read, modules(), stored, wanted, wanted.shape)
+            return lambda: of_experts(read(), wanted.experts)
         count, shape = wanted.shape[0], wanted.shape[1:]
-        reads = [partial(self._read, modules(n), stored, wanted.block, shape) for n in range(count)]
-        return lambda: stacked([read() for read in reads])
+        reads = [partial(self._read, modules(n), stored, wanted, shape) for n in range(count)]
+        return lambda: stacked([reads[n]() for n in wanted.experts or range(count)])
 
     def kv_scales(self) -> KvScales:
         """One for each head becomes the largest of them."""
@@ -178,7 +185,7 @@ class StoredCheckpoint:
             self._stored, lambda name: float(self._shards.read(self._stored[name]).max())
         )
 
-    def check_rest(self) -> None:
+    def surplus(self) -> set[str]:
         model = self._spec.architecture
         drafts = range(len(model.layers), len(model.layers) + model.draft_layers)
         spare = tuple(f"layers.{layer}." for layer in drafts)
@@ -190,12 +197,7 @@ class StoredCheckpoint:
             # AutoGPTQ gives every module a bias.
             return name.endswith(".bias") and not self._shards.read(self._stored[name]).any()
 
-        if surplus := sorted(self._stored[name] for name in self._unused if not is_spare(name)):
-            others = f" and {len(surplus) - 1} more" if surplus[1:] else ""
-            raise StartupError(
-                f"the checkpoint in {self._spec.folder} has {surplus[0]}{others}, "
-                "for which its config has no place"
-            )
+        return {self._stored[name] for name in self._unused if not is_spare(name)}
 
     def _take(self, module: str, bare: bool, kind: str) -> dict[str, str]:
         """The stored names of a module's bias, or of its weight and whatever goes with that."""
@@ -222,16 +224,20 @@ class StoredCheckpoint:
             raise StartupError(f"cannot read the quantized {name}: {problem}") from None
 
     def _read(
-        self, modules: list[dict[str, str]], stored: Stored, block: Block | None, shape: Shape
+        self, modules: list[dict[str, str]], stored: Stored, wanted: Wanted, shape: Shape
     ) -> Tensor | Matrix:
+        block = wanted.block
+
         def converted(tensor: Tensor) -> Tensor:
             parts = stored.convert(tensor, block) if stored.convert else tensor
             return joined(parts) if isinstance(parts, list) else parts
 
         pieces = [self._read_module(names, stored.transposed) for names in modules]
         floats = [piece for piece in pieces if isinstance(piece, Tensor)]
+        stays_apart = wanted.is_sliced and pieces[1:] and not stored.convert and len(shape) == 2
         try:
-            whole = joined(floats) if len(floats) == len(pieces) else Matrix.of(pieces)
+            is_plain = len(floats) == len(pieces) and not stays_apart
+            whole = joined(floats) if is_plain else Matrix.of(pieces)
             if math.prod(whole.shape) == math.prod(shape):
                 whole = converted(whole) if isinstance(whole, Tensor) else whole.arranged(converted)
             if whole.shape == shape and all(
@@ -243,6 +249,13 @@ class StoredCheckpoint:
         firsts = (next(iter(names.values())) for names in modules)
         found = (f"{name} is {list(p.shape)}" for name, p in zip(firsts, pieces, strict=True))
         raise StartupError(f"{' and '.join(found)}, but the config needs {list(shape)} of that")
+
+
+def of_experts(stack: Tensor | Matrix, experts: Sequence[int] | None) -> Tensor | Matrix:
+    if experts is None:
+        return stack
+    take = itemgetter(list(experts))
+    return take(stack) if isinstance(stack, Tensor) else stack.arranged(take)
 
 
 def stacked(experts: list[Tensor | Matrix]) -> Tensor | Matrix:
@@ -268,17 +281,17 @@ class DummyCheckpoint:
     """Random weights that are the same in every worker with one kind of device."""
 
     def __init__(self, where: torch.device) -> None:
-        self._where = where
+        self._where, self.folder = where, Path()
         self.digest = f"dummy-3-{where.type}"
 
     def find(self, wanted: Wanted) -> Read:
-        return partial(self.make, wanted)
+        return lambda: of_experts(self.make(wanted), wanted.experts)
 
     def kv_scales(self) -> KvScales:
         return {}
 
-    def check_rest(self) -> None:
-        pass
+    def surplus(self) -> set[str]:
+        return set()
 
     def make(self, wanted: Wanted) -> Tensor:
         seed = zlib.crc32(f"{wanted.part}.{wanted.layer}.{wanted.kind}".encode())

@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from baton.kernels.buffers import Batch, Norm, Rows
 from baton.models.adapters.sites import Site, table_site
-from baton.models.blocks import BLOCKS, FeedForward, Mixer
+from baton.models.blocks import FeedForward, Mixer
 from baton.models.blocks.recurrent import Recurrent
 from baton.models.offload import Offload
-from baton.models.packing import Piece
 from baton.models.quantization.kv_scales import KvScales
-from baton.models.reader import Linear, Reader
+from baton.models.reader import Reader
+from baton.models.share import WHOLE, Share
 from baton.models.workspace import Step, Workspace
 
 
@@ -28,6 +28,7 @@ class Model(Protocol):
     # Otherwise it is called for each step, with a batch that has no spare rows.
     is_captured: bool
     sites: Sequence[Site]
+    share: Share
 
     def forward(self, space: Workspace, batch: Batch, tokens: Tensor) -> None: ...
 
@@ -73,34 +74,44 @@ class Decoder:
     # The token of each of its logits, if that is not the logit's number.
     token_ids: Tensor | None = None
 
-    def __init__(self, reader: Reader, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, reader: Reader, progress: Callable[[str], None], share: Share = WHOLE
+    ) -> None:
         model = self._model = reader.model
-        self.digest, self.offload = reader.checkpoint.digest, reader.offload
+        self.digest, self.offload, self.share = reader.checkpoint.digest, reader.offload, share
         self.kv_scales = reader.checkpoint.kv_scales
         self.sites: Sequence[Site] = reader.sites
         self._table_sites: dict[str, Site] = {}
         # The largest come first, since packing one takes its size again for a while.
         self._read_tables(reader)
-        self._final_norm = self._norm(reader, "final_norm")
-        self._layers: list[Layer] = []
-        for index, layer in enumerate(model.layers):
-            progress(f"loading weights, {10 * index // len(model.layers) * 10}%")
-            mixer, mlp = (BLOCKS[type(b)](b, reader.at(index, b)) for b in (layer.mixer, layer.mlp))
+        self._final_norm = self._norm(reader, "final_norm") if share.is_last else None
+        self._layers: dict[int, Layer] = {}
+        for index in (held := share.layers(model)):
+            progress(f"loading weights, {10 * len(self._layers) // len(held) * 10}%")
+            layer = model.layers[index]
+            mixer, mlp = (share.block(reader, index, b) for b in (layer.mixer, layer.mlp))
             norms = {part: self._norm(reader.at(index), part) for part in NORMS[model.wiring]}
-            self._layers.append(Layer(mixer, mlp, **norms))
-        reader.checkpoint.check_rest()
+            self._layers[index] = Layer(mixer, mlp, **norms)
+        self._first, self._last = self._layers[held[0]], self._layers[held[-1]]
+        share.check_rest(reader)
 
     def _read_tables(self, reader: Reader) -> None:
-        model = self._model
+        model, share, tables = self._model, self.share, self.share.of_tables(reader)
         vocabulary, skipped = (model.vocab_size, model.width), model.skipped_positions
-        head = self.embedding = reader.matrix("embedding", vocabulary)
-        if model.unit_head and not model.tied_head:
-            head = reader.derived("head", vocabulary, unit_rows)
-        elif not model.tied_head:
-            head = reader.matrix("head", vocabulary)
-        sites = [] if model.unit_head or model.readout else reader.linear_sites("head", vocabulary)
-        bias = reader.bias("head", vocabulary[:1])
-        self.logits = Linear([Piece(model.vocab_size, head)], bias, sites)
+        has_head = share.is_last and not model.readout
+        if share.has_embedding or (has_head and model.tied_head):
+            head = tables.matrix("embedding", vocabulary)
+            self.embedding = share.look_up(head, model.vocab_size)
+        if has_head:
+            if model.unit_head and not model.tied_head:
+                head = tables.derived("head", vocabulary, unit_rows)
+            elif not model.tied_head:
+                head = tables.matrix("head", vocabulary)
+            sites = [] if model.unit_head else tables.linear_sites("head", vocabulary)
+            bias = tables.bias("head", vocabulary[:1])
+            self.logits = share.project(head, model.vocab_size, bias, sites)
+        if not share.is_first:
+            return
         self._offer_table(reader, "embedding", model.vocab_size)
         self._positions = None
         if model.learned_positions:
@@ -118,22 +129,26 @@ class Decoder:
     def forward(self, space: Workspace, batch: Batch, tokens: Tensor) -> None:
         ops, step, width = space.ops, Step(space, batch), self._model.width
         x = self._stream(step, "residual")
-        first = self._begin(step, x, tokens)
-        for index, layer in enumerate(self._layers):
+        for index, layer in self._layers.items():
+            entered = x.normed
+            if index == 0:
+                entered = self._begin(step, x, tokens)
+            else:
+                self._enter(step, x, layer.mixer_norm, None if layer is self._first else x.update)
             if self.offload:
                 self.offload.before(index, ops)
-            if index:
-                self._enter(step, x, layer.mixer_norm, x.update)
             for n in (n for n, tap in enumerate(space.taps) if tap == index):
                 tapped = space.features.of(batch).columns(n * width, (n + 1) * width)
                 ops.activate(tapped, x.residual, "identity")
-            layer.mixer.write(step, x.normed if index else first)
-            if layer is not self._layers[-1]:
+            layer.mixer.write(step, entered)
+            if layer is not self._last or not self.share.is_last:
                 self._rest(step, x, layer, layer.mixer.carried(step))
+        if not self.share.is_last:
+            ops.add(x.residual, x.update)
 
     def finish(self, space: Workspace, wanted: Batch, rows: Tensor) -> None:
         ops, step, every = space.ops, Step(space, wanted), Step(space, space.largest)
-        x, layer = self._stream(step, "wanted residual"), self._layers[-1]
+        x, layer = self._stream(step, "wanted residual"), self._last
         ops.gather(x.residual, self._stream(every, "residual").residual, rows)
         all_carried = layer.mixer.carried(every)
         carried = step.rows("wanted carried", all_carried.data.shape[1])
@@ -147,7 +162,7 @@ class Decoder:
         step, model = Step(space, picks), self._model
         picked = step.rows("update", model.width)
         space.ops.gather(picked, space.rows("normed", model.width), rows)
-        step.linear(logits.of(picks), picked, self.logits)
+        self.logits(step, logits.of(picks), picked)
         if model.logit_scale != 1 or model.logit_cap:
             space.ops.scale(logits.of(picks), model.logit_scale, model.logit_cap)
 
@@ -156,19 +171,19 @@ class Decoder:
 
     def replay(self, space: Workspace, batch: Batch, rows: Tensor) -> None:
         """Moves the recurrent states on by those rows of `Workspace.tentative`."""
-        for layer in self._layers:
+        for layer in self._layers.values():
             if isinstance(layer.mixer, Recurrent):
                 layer.mixer.replay(Step(space, batch), rows)
 
     def _begin(self, step: Step, x: Stream, tokens: Tensor) -> Rows:
         """Sets the residual, and returns what the first layer's mixer reads."""
         self._embed(step, x.residual, tokens)
-        self._enter(step, x, self._layers[0].mixer_norm, None)
+        self._enter(step, x, self._first.mixer_norm, None)
         return x.normed
 
     def _embed(self, step: Step, residual: Rows, tokens: Tensor) -> None:
         ops, space = step.ops, step.space
-        ops.embed(residual, self.embedding, tokens)
+        self.embedding(step, residual, tokens)
         step.adapt(residual, tokens, self._table_sites["embedding"])
         if self._model.embedding_scale != 1:
             ops.scale(residual, self._model.embedding_scale)

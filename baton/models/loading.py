@@ -20,6 +20,7 @@ from baton.models.offload import Offload
 from baton.models.pooling.models import Encoder, Pooler
 from baton.models.reader import Reader
 from baton.models.resident import Resident
+from baton.models.share import WHOLE, Share
 from baton.models.spec import ModelSpec
 from baton.models.weight_cache import Keep, WeightCache
 
@@ -35,14 +36,19 @@ def load_models(
     offload_gb: float,
     progress: Callable[[str], None],
     where: torch.device,
+    share: Share = WHOLE,
 ) -> tuple[Model, Model | None, Resident]:
-    """With its drafter, if it has one."""
+    """With its drafter, if it has one and some of that is in the share."""
     resident, drafter = Resident(mappings=cache.mappings), None
     load = partial(load_model, ops=ops, cache=cache, where=where, resident=resident)
-    model = load(spec, offload_gb=offload_gb, progress=progress)
-    if spec.drafter:
+    model = load(spec, offload_gb=offload_gb, progress=progress, share=share)
+    if spec.drafter and (own := share.of_drafter(spec.drafter)):
         drafter = load(
-            spec.drafter, offload_gb=0, progress=lambda s: progress(f"drafter: {s}"), target=model
+            spec.drafter,
+            offload_gb=0,
+            progress=lambda stage: progress(f"drafter: {stage}"),
+            target=model,
+            share=own,
         )
     if spec.fp8_kv and not spec.kv_scales:
         resident.forms.append(model.kv_scales())
@@ -58,6 +64,7 @@ def load_model(
     target: Model | None = None,
     where: torch.device | None = None,
     resident: Resident | None = None,
+    share: Share = WHOLE,
 ) -> Model:
     """`target` is the model that this one drafts for. `resident` is told of its tensors."""
     place, whole = where or ops.device.where, resident or Resident()
@@ -65,8 +72,9 @@ def load_model(
     def packed(digest: str, read: Callable[[Keep], T]) -> T:
         if ops.weight_layout is None:
             return read(operator.call)
-        content = sha256(f"{digest} {spec.config_digest} {spec.dtype}".encode()).hexdigest()
-        return cache.load(f"{content[:32]}-{ops.weight_layout}", spec.weight_bytes, read)
+        causes = f"{digest} {spec.config_digest} {spec.dtype}{share.key}"
+        content = sha256(causes.encode()).hexdigest()
+        return cache.load(f"{content[:32]}-{ops.weight_layout}", share.weight_bytes(spec), read)
 
     progress("reading the checkpoint")
     if not spec.family:
@@ -86,7 +94,8 @@ def load_model(
             )
             model = replace(model, tied_head=False)
     if offload_gb and isinstance(ops.device, QueuedDevice):
-        offload = Offload(model, spec.bytes_per_weight, offload_gb, ops.device)
+        each = spec.bytes_per_weight / share.split
+        offload = Offload(model, share.layers(model), each, offload_gb, ops.device)
 
     names, tensors, forms = spec.family.names, len(whole.tensors), len(whole.forms)
 
@@ -95,10 +104,10 @@ def load_model(
         parts = checkpoint, ops, keep, offload, spec.rounding, names, place, whole
         reader = Reader(model, spec.dtype, *parts)
         if model.readout:
-            return (Encoder if model.wiring == "through" else Pooler)(reader, progress)
+            return (Encoder if model.wiring == "through" else Pooler)(reader, progress, share)
         if not model.fusion:
-            return Decoder(reader, progress)
+            return Decoder(reader, progress, share)
         assert isinstance(target, Decoder)
-        return HEADS[model.fusion.kind](reader, progress, target)
+        return HEADS[model.fusion.kind](reader, progress, share, target)
 
     return packed(checkpoint.digest, read)

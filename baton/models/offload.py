@@ -19,14 +19,19 @@ SLOTS = 2
 
 class Offload:
     def __init__(
-        self, model: Architecture, weight_bytes: float, gigabytes: float, device: QueuedDevice
+        self,
+        model: Architecture,
+        held: range,
+        weight_bytes: float,
+        gigabytes: float,
+        device: QueuedDevice,
     ) -> None:
-        """`weight_bytes` is what one weight takes."""
+        """Of the layers that this process holds. `weight_bytes` is what one weight takes here."""
         sizes = [layer.parameters(model.width) for layer in model.layers]
         # The last layer is computed by two captures, which no copy can span.
-        movable, most = len(sizes) - 1, 0.0
+        self._first, movable, most = held.start, len(held) - 1, 0.0
         for count in range(SLOTS + 1, movable + 1):
-            self._layers = [(n + 1) * movable // count - 1 for n in range(count)]
+            self._layers = [held[(n + 1) * movable // count - 1] for n in range(count)]
             moved = [sizes[layer] for layer in self._layers]
             most = max(most, (sum(moved) - SLOTS * max(moved)) * weight_bytes)
             if most >= gigabytes * GB:
@@ -55,7 +60,7 @@ class Offload:
         return self._copies[layer][-1]
 
     def before(self, layer: int, ops: Ops) -> None:
-        if layer == 0:
+        if layer == self._first:
             ops.call(partial(self._fetch, self._layers[0]))
         if layer in self._copies:
             ops.call(self._device.join)

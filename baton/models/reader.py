@@ -12,7 +12,7 @@ from baton.kernels.buffers import Norm
 from baton.kernels.ops import Ops
 from baton.kernels.quantized import Weight, mapped
 from baton.models.adapters.sites import Site, linear_sites
-from baton.models.architecture import Architecture, Block
+from baton.models.architecture import Architecture, Attention, Block
 from baton.models.checkpoint import Checkpoint, Read, Shape, Wanted
 from baton.models.family import Stored
 from baton.models.offload import Offload
@@ -59,6 +59,8 @@ class Reader:
     sites: list[Site] = field(default_factory=list)
     layer: int | None = None
     block: Block | None = None
+    # Parts that steps will change, and that therefore cannot stay in a mapped file.
+    writable: Sequence[str] = ()
 
     def at(self, layer: int, block: Block | None = None) -> Self:
         return replace(self, layer=layer, block=block)
@@ -67,14 +69,19 @@ class Reader:
         assert self.block
         shape = self.block.matrices(self.model.width)[part]
         bias, read = self.bias(part, shape[:-1], arrange), self._finder(part, shape, arrange)
-        pieces = self._kept(lambda: self._packer(part).pieces(read()))
+        pieces = self._kept(part, lambda: self._packer(part).pieces(read()))
         return Linear(pieces, bias, self.linear_sites(part, shape, arrange))
 
     def linear_sites(self, part: str, shape: Shape, arrange: Arrange = unchanged) -> list[Site]:
+        return self.offer(*self._sites_of(part, shape, self.block, arrange))
+
+    def _sites_of(
+        self, part: str, shape: Shape, block: Block | None, arrange: Arrange
+    ) -> list[Site]:
         if not (stored := self.names.get(part)):
             return []
         stored = Stored(stored) if isinstance(stored, str) else stored
-        return self.offer(*linear_sites(stored, self.layer, self.block, shape, arrange))
+        return linear_sites(stored, self.layer, block, shape, arrange)
 
     def module(self, part: str) -> str:
         """The name of a part that is one module."""
@@ -101,7 +108,7 @@ class Reader:
     def matrix(self, part: str, shape: Shape, arrange: Arrange = unchanged) -> Weight:
         """Packed; or, if what is arranged has three sizes, a stack of packed ones."""
         read, packer = self._finder(part, shape, arrange), self._packer(part)
-        return self._kept(lambda: packer.whole(read(), self._name(part)))[0].weight
+        return self._kept(part, lambda: packer.whole(read(), self._name(part)))[0].weight
 
     def derived(self, part: str, shape: Shape, derive: Arrange) -> Weight:
         """From the values of a matrix, by more than rearranging its rows."""
@@ -113,10 +120,13 @@ class Reader:
                 found, rounding = found.dequantized(), FINE
             return Packer(self.ops, self.dtype, rounding).whole(derive(found), self._name(part))
 
-        return self._kept(pack)[0].weight
+        return self._kept(part, pack)[0].weight
+
+    def find(self, part: str, kind: str, shape: Shape) -> Read:
+        return self.checkpoint.find(Wanted(part, self.layer, kind, shape, self.block))
 
     def _finder(self, part: str, shape: Shape, arrange: Arrange = unchanged) -> Read:
-        read = self.checkpoint.find(Wanted(part, self.layer, "weight", shape, self.block))
+        read = self.find(part, "weight", shape)
         return lambda: arrange(x) if isinstance(x := read(), Tensor) else x.arranged(arrange)
 
     def _packer(self, part: str) -> Packer:
@@ -128,10 +138,12 @@ class Reader:
     def _name(self, part: str) -> str:
         return part if self.layer is None else f"{part} of layer {self.layer}"
 
-    def _kept(self, pack: Pack) -> list[Piece]:
+    def _kept(self, part: str, pack: Pack) -> list[Piece]:
+        copy = self.ops.device.queued or part in self.writable
+
         def place(tensor: Tensor) -> Tensor:
             places = self.offload.place(self.layer, tensor) if self.offload else None
-            used, kept = places or [tensor.to(self.where, copy=self.ops.device.queued)] * 2
+            used, kept = places or [tensor.to(self.where, copy=copy)] * 2
             self.resident.tensors.append(kept)
             return used
 
@@ -143,8 +155,13 @@ class Reader:
     def floats(
         self, part: str, shape: Shape, arrange: Arrange = unchanged, kind: str = "weight"
     ) -> Tensor:
-        read = self.checkpoint.find(Wanted(part, self.layer, kind, shape, self.block))
+        read = self.find(part, kind, shape)
         return self.placed(arrange(x if isinstance(x := read(), Tensor) else x.dequantized()))
+
+    def by_head(self, make: Callable[[int], Tensor]) -> Tensor:
+        """Values that follow from the number of heads."""
+        assert isinstance(self.block, Attention)
+        return self.placed(make(self.block.heads))
 
     def placed(self, values: Tensor) -> Tensor:
         """A step must read this very tensor, or an update of the weights would miss it."""

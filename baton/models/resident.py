@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from baton.config.errors import StartupError
+from baton.kernels.buffers import Mixture
 from baton.kernels.device import Device
 from baton.models.weight_cache import Mapped
 
@@ -19,6 +21,10 @@ class Resident:
     forms: list[object] = field(default_factory=list)
     # The files that some of the tensors lie in.
     mappings: Sequence[Mapped] = ()
+    # Under --ep-size, by layer: this rank's slots, and the expert in each slot of all ranks.
+    experts: dict[tuple[bool, int], tuple[Mixture, np.ndarray]] = field(default_factory=dict)
+    # In a pipeline, the checkpoint's tensors that this stage had no use for.
+    unread: set[str] = field(default_factory=set)
 
     @property
     def files(self) -> set[Path]:

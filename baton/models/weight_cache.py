@@ -101,12 +101,15 @@ class WeightCache:
 
     def file_digest(self, file: Path) -> str:
         def digest() -> str:
-            with file.open("rb") as content:
-                return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
+            return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
 
         stat = file.stat()
         causes = "sha256", file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        return str(self.fact(causes, digest))
+        with file.open("rb") as content:
+            # Of those who start together, one reads it. Not every file system can lock.
+            with contextlib.suppress(OSError):
+                fcntl.flock(content, fcntl.LOCK_EX)
+            return str(self.fact(causes, digest))
 
     def load(self, key: str, size: int, read: Callable[[Keep], T]) -> T:
         """`read` must ask for the same matrices in the same order whenever the key is the same."""

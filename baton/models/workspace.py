@@ -65,6 +65,18 @@ class Workspace:
             self._buffers[key] = self.tentative[0].rows(width, self.ops.device, self.ops.dtype)
         return self._buffers[key]
 
+    def tensor(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Contiguous, and only as long as has been asked for. Captures come largest first."""
+        if (key := (name, width, dtype)) not in self._tables or len(self._tables[key]) < rows:
+            self._tables[key] = self.ops.device.zeros(rows, width, dtype=dtype)
+        return self._tables[key][:rows]
+
+    @property
+    def handed_on(self) -> list[Tensor]:
+        """What a stage of a pipeline leaves for the next, by row."""
+        residual = self.rows("residual", self.model.width, torch.float32).data
+        return [residual, *([self.features.data] if self.taps else []), *self.routes.values()]
+
     def table(self, key: Hashable, make: Callable[[int], Tensor]) -> Rows:
         """With a row for each position."""
         if key not in self._tables:
@@ -79,6 +91,9 @@ class Step:
 
     def rows(self, name: str, width: int, dtype: torch.dtype | None = None) -> Rows:
         return self.space.rows(name, width, dtype).of(self.batch)
+
+    def tensor(self, name: str, width: int, dtype: torch.dtype) -> Tensor:
+        return self.space.tensor(name, len(self.batch.seats), width, dtype)
 
     def linear(self, out: Rows, x: Rows, linear: Linear) -> None:
         stop = 0

@@ -16,6 +16,7 @@ from baton.config.errors import StartupError
 from baton.config.host import discard_unsent_on_close, rdma_devices
 from baton.protos.prefill_pb2 import NixlPool, Peer
 from baton.transfer.arena import Arena
+from baton.transfer.shards import Move
 
 
 class NixlError(Exception):
@@ -42,7 +43,7 @@ class NixlAgent:
             self.register()
         except Exception as error:  # NIXL's exceptions share no base class.
             raise NixlError(f"{type(error).__name__}: {error}") from error
-        self._block_bytes, self._gpu = arena.block_bytes, arena.gpu
+        self._gpu = arena.gpu
         # By the address at which the peer serves Fill.
         self._connections: dict[str, Connection] = {}
         # Between processes on one host, posting a transfer makes the whole copy.
@@ -61,7 +62,7 @@ class NixlAgent:
         """Before the arena's memory is released, which RDMA would keep pinned."""
         self._agent.deregister_memory(self._region)
 
-    async def write(self, peer: Peer, blocks: Sequence[int], targets: Sequence[int]) -> None:
+    async def write(self, peer: Peer, moves: Sequence[Move]) -> None:
         """Returns or raises only once nothing more is sent, so it must not be cancelled."""
         run = partial(asyncio.get_running_loop().run_in_executor, self._thread)
         metadata = peer.nixl.agent_metadata
@@ -73,8 +74,8 @@ class NixlAgent:
             if connection is not earlier:
                 self._connect(peer, earlier)
             gpu = peer.gpu if peer.HasField("gpu") else None
-            local = self._descriptors(self.pool, self._gpu, blocks)
-            remote = self._descriptors(peer.nixl, gpu, targets)
+            local = self._descriptors(self.pool, self._gpu, [(at, n) for at, _, n in moves])
+            remote = self._descriptors(peer.nixl, gpu, [(at, n) for _, at, n in moves])
             handle = self._agent.initialize_xfer("WRITE", local, remote, peer.id)
             return handle, self._advance(connection, self._agent.transfer, handle)
 
@@ -106,9 +107,9 @@ class NixlAgent:
             connection.is_new = state != "DONE"
         return state
 
-    def _descriptors(self, pool: NixlPool, gpu: int | None, blocks: Sequence[int]) -> Any:
-        size = self._block_bytes
-        rows = [(pool.base_address + n * size, size, gpu or 0) for n in blocks]
+    def _descriptors(self, pool: NixlPool, gpu: int | None, spans: list[tuple[int, int]]) -> Any:
+        base = pool.base_address
+        rows = [(base + at, size, gpu or 0) for at, size in spans]
         return self._agent.get_xfer_descs(rows, memory_kind(gpu))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.kernels.buffers import (
     Batch,
+    Commons,
     Convolution,
     LayerCache,
     LowRank,
@@ -107,6 +108,10 @@ def layer_cache(x: LayerCache) -> Argument:
 
 def scoring(x: Scoring) -> Argument:
     return float(x.scale), float(x.soft_cap or 0), x.slopes, x.sinks, x.window or 0, x.chunk or 0
+
+
+def commons(x: Commons) -> Argument:
+    return x.slots, x.rank, len(x.slots) // 2, x.slots.stride(0)
 
 
 def batch(x: Batch) -> Argument:

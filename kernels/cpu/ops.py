@@ -12,6 +12,7 @@ from torch.nn import functional
 from baton.config.host import allowed_cpus, confine, spread_over_nodes
 from baton.kernels.buffers import (
     Batch,
+    Commons,
     Convolution,
     LayerCache,
     LowRank,
@@ -61,7 +62,7 @@ class NativeOps:
 
     def __init__(self, library: ctypes.CDLL, variant: str, threads: int) -> None:
         self.numerics = f"native-{KERNEL_VERSION}-{variant}"
-        self._library = library
+        self._library, library.baton_program_size.restype = library, ctypes.c_int64
         self._pool = Handle(library, "pool")
         # A thread reads the same part of a matrix at every step, so it keeps to one NUMA node.
         allowed = allowed_cpus()
@@ -72,6 +73,8 @@ class NativeOps:
             library.baton_add_thread(self._pool.pointer)
         confine(allowed)
         self._recording: Handle | None = None
+        # Each after so many of the program's ops.
+        self._calls: list[tuple[int, Action | None]] = []
 
     def pack(self, weight: Weight) -> Weight:
         if isinstance(weight, Tensor):  # Sixteen words are one tile for AMX.
@@ -94,21 +97,40 @@ class NativeOps:
 
     def capture(self, step: Callable[[], None], rows: int = 0) -> Action:
         program = self._recording = Handle(self._library, "program")
+        calls = self._calls = []
         try:
             step()
         finally:
             self._recording = None
+        calls.append((self._library.baton_program_size(program.pointer), None))
 
         def replay() -> None:
             if self._caller != threading.get_native_id():  # It is the pool's first thread.
                 self._caller = threading.get_native_id()
                 confine(self._callers_cpus)
-            self._library.baton_replay(self._pool.pointer, program.pointer)
+            first = 0
+            for end, action in calls:
+                if first < end:
+                    stretch = ctypes.c_int64(first), ctypes.c_int64(end)
+                    self._library.baton_replay(self._pool.pointer, program.pointer, *stretch)
+                if action:
+                    action()
+                first = end
 
         return replay
 
     def call(self, action: Action) -> None:
-        raise NotImplementedError("a native step cannot call Python")
+        """It cuts the step into two C calls."""
+        assert self._recording, "ops are called inside capture()"
+        self._calls.append((self._library.baton_program_size(self._recording.pointer), action))
+
+    def sum_ranks(self, x: Rows, commons: Commons) -> None:
+        """x becomes the sum of all ranks' x, in their order."""
+        self._add("sum_ranks", abi.rows(x), abi.commons(commons))
+
+    def join_ranks(self, out: Rows, x: Rows, commons: Commons) -> None:
+        """All ranks' x side by side, as far as out reaches."""
+        self._add("join_ranks", abi.rows(out), abi.rows(x), abi.commons(commons))
 
     def _add(self, op: str, *arguments: abi.Argument) -> None:
         assert self._recording, "ops are called inside capture()"
@@ -149,6 +171,9 @@ class NativeOps:
         self, out: Rows, x: Rows, logits: Rows, mixture: Mixture, chosen: Tensor | None = None
     ) -> None:
         self._add("mix", abi.rows(out), abi.rows(x), abi.rows(logits), abi.mixture(mixture), chosen)
+
+    def route(self, chosen: Tensor, weights: Tensor, logits: Rows, mixture: Mixture) -> None:
+        self._add("route", chosen, weights, abi.rows(logits), abi.mixture(mixture))
 
     def convolve(self, out: Rows, x: Rows, convolution: Convolution, batch: Batch) -> None:
         buffers = abi.rows(out), abi.rows(x), abi.convolution(convolution), abi.batch(batch)

@@ -112,9 +112,13 @@ class ReferenceOps:
         self, out: Rows, x: Rows, logits: Rows, mixture: Mixture, chosen: Tensor | None = None
     ) -> None:
         if chosen is not None:
-            taken, _ = experts.route(logits.live, mixture)
-            chosen[: len(taken)] = taken.nonzero()[:, 1].view(-1, mixture.routing.chosen)
+            self.route(chosen, torch.empty_like(chosen, dtype=torch.float32), logits, mixture)
         out.live.copy_(experts.mix(x.live.float(), logits.live, mixture))
+
+    def route(self, chosen: Tensor, weights: Tensor, logits: Rows, mixture: Mixture) -> None:
+        taken, weighed = experts.route(logits.live, mixture)
+        chosen[: len(taken)] = taken.nonzero()[:, 1].view(-1, mixture.routing.chosen)
+        weights[: len(taken)] = weighed[taken].view(-1, mixture.routing.chosen)
 
     def convolve(self, out: Rows, x: Rows, convolution: Convolution, batch: Batch) -> None:
         for seat, rows in rows_by_seat(batch):

@@ -1,7 +1,7 @@
 """`Ops` on the Triton kernels and cuBLAS. A captured step is a list of launches, or their graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -30,6 +30,7 @@ from baton.kernels.triton import (
     low_rank,
     matmul,
     recurrent,
+    routing,
     rowwise,
     sampling,
     tiles,
@@ -166,6 +167,10 @@ class TritonOps:
         self, out: Rows, x: Rows, logits: Rows, mixture: Mixture, chosen: Tensor | None = None
     ) -> None:
         self._add(*experts.mix(out, x, logits, mixture, chosen, self._chip, self._scratch))
+
+    def route(self, chosen: Tensor, weights: Tensor, logits: Rows, mixture: Mixture) -> None:
+        spare = routing.Choices.allocate(1, 1, self._scratch)
+        self._add(routing.route(replace(spare, experts=chosen, weights=weights), logits, mixture))
 
     def _runs(self, batch: Batch) -> recurrent.Runs:
         known = self._recording.runs

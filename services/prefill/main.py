@@ -5,10 +5,9 @@ baton.engine.
 """
 
 from baton.config.settings import Settings
-from baton.engine.live.start import copy_if_asked
-from baton.engine.worker import Worker
+from baton.engine.process import start_worker
 
 
 async def main(settings: Settings) -> None:
-    worker = Worker("prefill", settings, await copy_if_asked(settings))
-    await worker.serve(*worker.work())
+    if worker := await start_worker("prefill", settings):
+        await worker.serve(*worker.work())

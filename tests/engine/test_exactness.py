@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from baton.cache.layout import Group
-from baton.engine import assembly
+from baton.engine import part
 from baton.engine.request import Logprobs, Request, Sampling
 from tests.rig import models
 from tests.rig.engines import run
@@ -82,8 +82,8 @@ def test_layers_in_two_groups_equal_one(compute, alone, monkeypatch):
         made.append(replace(layout, groups=(Group(layers[1::2], kind), Group(layers[::2], kind))))
         return made[-1]
 
-    one_group, made = assembly.pool_layout, []
-    monkeypatch.setattr(assembly, "pool_layout", halves)
+    one_group, made = part.pool_layout, []
+    monkeypatch.setattr(part, "pool_layout", halves)
     assert compute(REQUESTS, REQUESTS)[0] == alone + alone
     assert made
 

@@ -26,7 +26,7 @@ std::function<int64_t()> callable(Result (*function)(Arguments...)) {
     if constexpr (std::is_void_v<Result>)
       return std::apply(function, arguments), 0;
     else
-      return reinterpret_cast<int64_t>(std::apply(function, arguments));
+      return int64_t(std::apply(function, arguments));
   };
 }
 
@@ -42,7 +42,7 @@ int main(int, char** words) {
       ENTRY(gather),   ENTRY(write_kv),    ENTRY(attend),         ENTRY(recall),
       ENTRY(sample),   ENTRY(log_softmax), ENTRY(linear_by_head), ENTRY(add),
       ENTRY(scale),    ENTRY(mix),         ENTRY(convolve),       ENTRY(recur),
-      ENTRY(fold),     ENTRY(adapt)};
+      ENTRY(fold),     ENTRY(adapt),       ENTRY(route),          ENTRY(program_size)};
   for (std::string name; std::cin >> name;) std::cout << functions.at(name)() << std::endl;
   std::_Exit(0);
 }

@@ -16,8 +16,9 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from baton.cluster.state import StateFolder
 from baton.config.errors import StartupError
-from baton.engine.assembly import Start, assemble
+from baton.engine.assembly import assemble
 from baton.engine.live.service import stage_adapter
+from baton.engine.part import Start
 from baton.engine.request import Logprobs, Request, Sampling
 from baton.models.adapters.base import Base
 from baton.models.spec import read_spec

@@ -49,7 +49,7 @@ class EmulatedOps(NativeOps):
         def replay():
             for _, ours, theirs in copies:
                 theirs.copy_(ours)
-            call("replay", self._pool, program)
+            call("replay", self._pool, program, 0, call("program_size", program))
             for _, ours, theirs in copies:
                 ours.copy_(theirs)
 

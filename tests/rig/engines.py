@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from baton.config.settings import Settings
 from baton.engine.assembly import assemble
+from baton.engine.process import start_worker
 from baton.engine.request import Reuse
-from baton.engine.worker import Worker
 from baton.protos.decode_pb2_grpc import add_DecodeServicer_to_server
 from baton.services.decode.service import DecodeService
 
@@ -71,12 +71,13 @@ async def eventually(condition, seconds=20):
 
 @contextlib.asynccontextmanager
 async def running_engine(model, **flags):
-    engine = assemble(settings_for(model, **flags)).engine
-    async with asyncio.TaskGroup() as group:
-        loop = group.create_task(engine.run())
-        yield engine
-        await settle(engine)
-        loop.cancel()
+    built = assemble(settings_for(model, **flags))
+    with contextlib.closing(built.team):
+        async with asyncio.TaskGroup() as group:
+            loop = group.create_task(built.engine.run())
+            yield built.engine
+            await settle(built.engine)
+            loop.cancel()
 
 
 def run(model, *rounds, **flags):
@@ -95,7 +96,7 @@ def run(model, *rounds, **flags):
 @contextlib.asynccontextmanager
 async def worker(role, model, serves=False, **flags):
     """With a real gRPC server and a real NIXL agent; and, if it `serves`, fit for a router."""
-    member = Worker(role, settings := settings_for(model, **{"port": 0} | flags))
+    member = await start_worker(role, settings := settings_for(model, **{"port": 0} | flags))
     if serves:
         member.server.add("Decode", add_DecodeServicer_to_server, DecodeService(member, settings))
     await member.server.start()
@@ -108,6 +109,7 @@ async def worker(role, model, serves=False, **flags):
             for task in tasks:
                 task.cancel()
             await member.server.stop()
+            member.team.close()
 
 
 def computed(member):

@@ -9,6 +9,7 @@ from baton.kernels.device import Device
 from baton.protos.prefill_pb2 import Peer
 from baton.transfer.arena import Arena
 from baton.transfer.nixl import NixlAgent, NixlError
+from baton.transfer.shards import Move
 
 
 def main():
@@ -23,7 +24,9 @@ def main():
                 blocks[0] = int(value)
                 try:
                     asyncio.run(
-                        agent.write(Peer.FromString(bytes.fromhex(peer)), [0], [int(block)])
+                        agent.write(
+                            Peer.FromString(bytes.fromhex(peer)), [Move(0, 4096 * int(block), 4096)]
+                        )
                     )
                     print("done", flush=True)
                 except NixlError:

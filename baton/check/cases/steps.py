@@ -157,7 +157,8 @@ def memory_comes_back(settings: Settings) -> None:
     releasing.arena.release()
     sizes = [each.untyped_storage().nbytes() for each in weights.resident.tensors]
     require(not any(sizes), f"{sum(sizes)} bytes of weights are still held")
-    weights.take(weights.load(None))
+    weights.load("", None)
+    weights.take()
     releasing.arena.reclaim()
     same = answers(holding.engine, REQUESTS[:1]) == answers(releasing.engine, REQUESTS[:1])
     require(same, "answers differ after memory was released")

@@ -24,7 +24,12 @@ class Drafter:
     shift = 0
 
     def __init__(
-        self, spec: ModelSpec, model: Model, space: Workspace, buffers: Buffers, inlays: Inlays
+        self,
+        spec: ModelSpec,
+        model: Model | None,
+        space: Workspace,
+        buffers: Buffers,
+        inlays: Inlays,
     ) -> None:
         self._buffers, self._inlays, described = buffers, inlays, spec.architecture
         self.shares_states = spec.shares_kv
@@ -164,10 +169,15 @@ class FromFeatures(Drafter):
 
 
 def drafter_for(
-    spec: ModelSpec, model: Model, source: Workspace, buffers: Buffers, kept: Kept, inlays: Inlays
+    spec: ModelSpec,
+    model: Model | None,
+    source: Workspace,
+    buffers: Buffers,
+    kept: Kept,
+    inlays: Inlays,
 ) -> Drafter:
-    """`source` is the workspace of the model that it drafts for."""
-    if spec.shares_kv:
+    """`source` is the workspace of the model that it drafts for. With no model, it only listens."""
+    if spec.shares_kv or not model:
         return Drafter(spec, model, source, buffers, inlays)
     space = buffers.workspace(spec.architecture, kept.draft_caches, {})
     if isinstance(model, Head):

@@ -134,7 +134,8 @@ class Verifier:
             live = live[drafts.counts[live] > depth]
             if len(live):
                 live = live[result.tokens[live] == tokens[live, depth]]
-            live = live[[self._goes_on(plan, index, result) for index in live.tolist()]]
+            goes_on = [self._goes_on(plan, index, result) for index in live.tolist()]
+            live = live[buffers.team.decide(np.array(goes_on, bool))]
             if not len(live):
                 break
         result.scores.update((index, Scores.joined(parts)) for index, parts in scores.items())

@@ -21,6 +21,7 @@ from baton.media import Media, splits
 from baton.protos import media_pb2 as media_pb
 from baton.protos import prefill_pb2 as pb
 from baton.protos.prefill_pb2_grpc import FillStub
+from baton.transfer.transport import processes_of
 
 log = logging.getLogger(__name__)
 
@@ -173,9 +174,10 @@ class FillReceiver:
         """
         assert fill.sender
         space = self._end.identity.process_space
-        neighbour = bool(space) and fill.sender.process_space == space
+        writers = processes_of(fill.sender)
+        neighbour = bool(space) and all(each.process_space == space for each in writers)
         request = pb.FenceRequest(fill_id=fill.id, sender_id=fill.sender.id)
-        while not (neighbour and has_ended(fill.sender.pid)):
+        while not (neighbour and all(has_ended(each.pid) for each in writers)):
             try:
                 return bool((await fill.stub.Fence(request, timeout=FENCE_SECONDS)).landed)
             except BROKEN:

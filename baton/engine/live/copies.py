@@ -53,8 +53,7 @@ class Buffer:
         )
         self.bytes = blocks.numpy().reshape(-1).data
         self.transport = Transport(settings, name, Arena(blocks, HOST))
-        nixl = self.transport.nixl
-        self.identity = Peer(id=name, address=name, nixl=nixl.pool if nixl else None)
+        self.identity = self.transport.describe(Peer(id=name, address=name))
 
 
 def blocks_for(size: int) -> list[int]:

@@ -9,7 +9,6 @@ from baton.cluster.state import Adapter, State, StateFolder
 from baton.config.host import return_freed_memory
 from baton.engine.assembly import Assembly
 from baton.engine.fills.end import FillEnd
-from baton.models.resident import Resident
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +30,8 @@ class Follower:
         # Set if it cannot follow, to the reason.
         self.failure, self.has_failed = "", asyncio.Event()
         self._lock, self._has_pool = asyncio.Lock(), True
-        self._prepared: tuple[str, Resident] | None = None
-        # The files of packed weights that updates have made, by their digest.
-        self._packed = {started.digest: built.weights.resident.files} if started.digest else {}
+        # The digest of the weights that wait beside those that are served.
+        self._prepared: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._paging = built.engine.scheduler.paging
         self._paging.hasher.weights = started.digest
@@ -60,15 +58,16 @@ class Follower:
         """Within `switching`. Raises StartupError."""
         if digest != self._paging.hasher.weights or self._weights.is_released:
             checkpoint = self._folder.checkpoint(digest)
-            self._prepared = digest, await asyncio.to_thread(self._weights.load, checkpoint)
-            self._packed |= {digest: self._prepared[1].files} if digest else {}
+            self._prepared = None
+            await asyncio.to_thread(self._weights.load, digest, checkpoint)
+            self._prepared = digest
 
     async def _settle(self) -> None:
         try:
             await self._reach(state := self._folder.read())
             self.state, self._prepared = state, None
-            for digest in self._packed.keys() - {state.digest, self._paging.hasher.weights}:
-                await asyncio.to_thread(self._weights.forget, self._packed.pop(digest))
+            kept = [state.digest, self._paging.hasher.weights]
+            await asyncio.to_thread(self._weights.keep_only, kept)
         except Exception as error:  # Whatever it is, a new start reads the record again.
             log.debug("cannot follow the state folder", exc_info=True)
             self.failure = f"it cannot follow the state folder: {error}"
@@ -80,16 +79,16 @@ class Follower:
 
     async def _reach(self, state: State) -> None:
         gate, weights = self._engine.gate, self._weights
-        loaded = await self._weights_for(state)
+        loaded = await self._has_weights_for(state)
         if loaded or state.halts or not self._has_pool:
             in_place = (state.pause or self.state.pause) == "in_place"
             await gate.close(retract=not in_place or "kv_cache" in state.released)
             if self._engine.embedder:
                 await self._engine.embedder.rest()
         if loaded:
-            await self._switch(state.digest, loaded)
+            await self._switch(state.digest)
         if "weights" in state.released and not weights.is_released:
-            weights.release()
+            await asyncio.to_thread(weights.release)
         if self._has_pool and "kv_cache" in state.released:
             await self._release_pool()
         elif not self._has_pool and "kv_cache" not in state.released:
@@ -98,18 +97,16 @@ class Follower:
         if not state.halts:
             gate.open()
 
-    async def _weights_for(self, state: State) -> Resident | None:
+    async def _has_weights_for(self, state: State) -> bool:
         """While it is halted they may come in many parts, so they are read only when asked for."""
         if "weights" in state.released:
-            return None
-        if self._prepared and self._prepared[0] != state.digest:
-            self._prepared = None
-        if not self._prepared and not state.halts:
+            return False
+        if self._prepared != state.digest and not state.halts:
             await self.prepare(state.digest)
-        return self._prepared[1] if self._prepared else None
+        return self._prepared == state.digest
 
-    async def _switch(self, digest: str, loaded: Resident) -> None:
-        await asyncio.to_thread(self._weights.take, loaded)
+    async def _switch(self, digest: str) -> None:
+        await asyncio.to_thread(self._weights.take)
         if digest != self._paging.hasher.weights:
             self._engine.scheduler.change_weights(digest)
             self._engine.flush()
@@ -127,16 +124,12 @@ class Follower:
         self._engine.flush()
         if tiers:
             await tiers.rest()
-        if nixl := self._fills.transport.nixl:
-            nixl.withdraw()
-        self._built.arena.release()
+        self._fills.transport.release()
         self._has_pool = False
 
     def _reclaim_pool(self) -> None:
-        self._built.arena.reclaim()
-        if nixl := self._fills.transport.nixl:
-            nixl.register()
-            self._fills.identity.nixl.CopyFrom(nixl.pool)
+        self._fills.transport.reclaim()
+        self._fills.transport.describe(self._fills.identity)
         self._has_pool = True
 
     def _take_labels(self, state: State) -> None:

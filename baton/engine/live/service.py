@@ -47,7 +47,7 @@ def stage_adapter(path: str, built: Assembly, folder: StateFolder, is_listed: bo
     base = (
         None if is_listed and updated else Base(first.with_weights(updated) if updated else first)
     )
-    return store_adapter(read_adapter(files, slots.sites, slots.room, base), folder.adapters)
+    return store_adapter(read_adapter(files, slots.shapes, slots.room, base), folder.adapters)
 
 
 def stage_listed(built: Assembly, folder: StateFolder) -> dict[str, Adapter]:

@@ -10,8 +10,10 @@ from baton.cluster.state import State, StateFolder
 from baton.cluster.trust import Trust
 from baton.config.errors import StartupError
 from baton.config.settings import Settings
-from baton.engine.assembly import Assembly, Start, assemble
+from baton.engine.assembly import Assembly, assemble
 from baton.engine.live.copies import copy_from_peer
+from baton.engine.part import Start
+from baton.engine.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ async def copy_if_asked(settings: Settings) -> Copied:
 
 
 def assemble_current(
-    settings: Settings, folder: StateFolder, copied: Copied
+    settings: Settings, folder: StateFolder, copied: Copied, team: Team
 ) -> tuple[Assembly, State]:
     if copied.way == "failed":
         settings = replace(settings, load_format="auto")
@@ -61,10 +63,12 @@ def assemble_current(
                     "serve that model, or name another folder"
                 )
             log.info("the weights are those of the last update, from %s", folder.path)
-            start = Start(folder.checkpoint(weights.digest), weights.origin, folder.adapters)
+            checkpoint = folder.checkpoint(weights.digest)
+            start = Start(checkpoint, weights.origin, weights.digest, folder.adapters)
         try:
-            return assemble(settings, lambda stage: report("progress", stage), start), state
+            return assemble(settings, lambda stage: report("progress", stage), start, team), state
         except (StartupError, OSError):
-            if folder.read().digest == state.digest:
+            # A group of ranks can only start again as a whole.
+            if folder.read().digest == state.digest or team.mesh.size > 1:
                 raise
             log.info("the weights were updated while they were read, so it begins again")

@@ -1,7 +1,8 @@
 """The weights that an engine's steps read, and how others come to stand in their place."""
 
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +12,14 @@ import torch
 from baton.config.errors import StartupError
 from baton.config.host import return_freed_memory
 from baton.config.settings import Settings
+from baton.engine.team import Team
 from baton.kernels.backends import choose_ops
 from baton.kernels.ops import Ops
 from baton.models.checkpoint import StoredCheckpoint, digest_of
 from baton.models.loading import load_models
 from baton.models.resident import Resident
 from baton.models.shards import weight_files
+from baton.models.share import Share, refuse_surplus
 from baton.models.spec import ModelSpec
 from baton.models.weight_cache import WeightCache
 
@@ -34,15 +37,37 @@ def tower_for(spec: ModelSpec, ops: Ops, where: torch.device) -> "Tower | None":
     return load_tower(spec.folder, spec.config, where, dtype, spec.info.load_format)
 
 
-@dataclass
+def refuse_unread(by_rank: Sequence[Sequence[str]], folder: Path) -> None:
+    """The tensors that no stage of a pipeline has had a use for."""
+    refuse_surplus(set.intersection(*map(set, by_rank)), folder)
+
+
 class LiveWeights:
-    settings: Settings
-    ops: Ops
-    # As the worker started, with that checkpoint's digest.
-    first: ModelSpec
-    first_digest: str
-    resident: Resident
-    is_released: bool = False
+    """Each rank has its own. The leader's public methods act on all, and take a thread."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ops: Ops,
+        first: ModelSpec,
+        first_digest: str,
+        resident: Resident,
+        share: Share,
+        team: Team,
+        update: str,
+    ) -> None:
+        """`first` is as the worker started, with its checkpoint's digest and its update's."""
+        self.settings, self.ops, self.resident = settings, ops, resident
+        self.first, self.first_digest, self.is_released = first, first_digest, False
+        self._share, self._team = share, team
+        self._loaded: Resident | None = None
+        # The files of packed weights that updates have made, by their digest.
+        self._packed = {update: resident.files} if update else {}
+        self._all_load = team.everywhere("load weights", self._load)
+        self._all_take = team.everywhere("take weights", self._take)
+        self._all_release = team.everywhere("release weights", self._release)
+        # Drops what has been loaded, and the packed files of all but these updates.
+        self.keep_only = team.everywhere("forget weights", self._keep_only)
 
     def spec(self, checkpoint: Path | None) -> ModelSpec:
         """With None, of the flags' own checkpoint, which a trainer may have overwritten since."""
@@ -60,42 +85,65 @@ class LiveWeights:
                 )
         return spec
 
-    def load(self, checkpoint: Path | None) -> Resident:
-        """Into host memory, beside those that are served. It takes a thread of its own."""
-        spec, host, cache = self.spec(checkpoint), torch.device("cpu"), WeightCache(self.settings)
+    def load(self, digest: str, checkpoint: Path | None) -> None:
+        """Into host memory, beside those that are served. Raises StartupError."""
+        unread = self._all_load(digest, str(checkpoint or ""))
+        refuse_unread(unread, checkpoint or self.first.folder)
+
+    def take(self) -> None:
+        """What it has last loaded. No step is in flight."""
+        with self._team.changing_weights():
+            self._all_take()
+
+    def release(self) -> None:
+        with self._team.changing_weights():
+            self._all_release()
+
+    def _load(self, digest: str, checkpoint: str) -> list[str]:
+        spec = self.spec(Path(checkpoint) if checkpoint else None)
+        host, cache = torch.device("cpu"), WeightCache(self.settings)
         self.ops.device.enter()
-        ops = (
-            self.ops
-            if all(each.family for each in filter(None, [spec, spec.drafter]))
-            else self._own_ops
-        )
-        *_, loaded = load_models(spec, ops, cache, 0, lambda stage: None, host)
-        loaded.tensors += tower.tensors if (tower := tower_for(spec, ops, host)) else []
+        is_ours = all(each.family for each in filter(None, [spec, spec.drafter]))
+        ops = self.ops if is_ours else self._own_ops
+        *_, loaded = load_models(spec, ops, cache, 0, lambda stage: None, host, self._share)
+        tower = tower_for(spec, ops, host) if self._team.mesh.leads else None
+        loaded.tensors += tower.tensors if tower else []
         try:
             self.resident.check_fits(loaded)
         except StartupError:
-            self.forget(loaded.files)
+            self._forget(loaded.files)
             raise
         for mapping in loaded.mappings:
             mapping.warm()
-        return loaded
+        self._loaded = loaded
+        self._packed |= {digest: loaded.files} if digest else {}
+        return sorted(loaded.unread)
 
-    def take(self, loaded: Resident) -> None:
-        """No step is in flight."""
+    def _take(self) -> None:
+        assert self._loaded
         device = self.ops.device
         device.enter()
-        device.reclaim(self.resident.tensors)
-        self.resident.take(loaded)
-        self.ops.reread_weights()
-        device.mark()()
+        with self._team.taking_weights():
+            device.reclaim(self.resident.tensors)
+            self.resident.take(self._loaded)
+            self.ops.reread_weights()
+            device.mark()()
         self.is_released = False
 
-    def release(self) -> None:
-        self.resident.release(self.ops.device)
+    def _release(self) -> None:
+        self.ops.device.enter()
+        with self._team.taking_weights():
+            self.resident.release(self.ops.device)
         self.is_released = True
         return_freed_memory()
 
-    def forget(self, packed: set[Path]) -> None:
+    def _keep_only(self, digests: Sequence[str]) -> None:
+        self._loaded = None
+        for digest in self._packed.keys() - set(digests):
+            self._forget(self._packed.pop(digest))
+        return_freed_memory()
+
+    def _forget(self, packed: set[Path]) -> None:
         """A training loop would fill the cache with weights that nobody starts on again."""
         for file in packed - self.resident.files:
             shutil.rmtree(file.parent, ignore_errors=True)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from baton.config.errors import StartupError
@@ -30,13 +29,17 @@ def store_adapter(pairs: Mapping[str, Pair], folder: Path) -> str:
     return digest
 
 
-def open_adapter(digest: str, folder: Path) -> dict[str, Pair]:
+def adapter_bytes(digest: str, folder: Path) -> bytes:
     try:
         content = (folder / digest).read_bytes()
-        if sha256(content).hexdigest()[:32] != digest:
-            raise StartupError(f"{folder / digest} is damaged")
-        tensors = load(content)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise StartupError(f"cannot read the adapter {digest}: {error}") from None
+    if sha256(content).hexdigest()[:32] != digest:
+        raise StartupError(f"{folder / digest} is damaged")
+    return content
+
+
+def pairs_in(content: bytes) -> dict[str, Pair]:
+    tensors = load(content)
     modules = {name.rpartition(".")[0] for name in tensors}
     return {module: (tensors[f"{module}.down"], tensors[f"{module}.up"]) for module in modules}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from baton.config.errors import StartupError
 from baton.config.settings import Settings
 from baton.models.adapters import Room
 from baton.models.adapters.base import Base
-from baton.models.adapters.sites import Pair, Site
+from baton.models.adapters.sites import Pair
 from baton.models.checkpoint import usual_name
 from baton.models.shards import Shards
 from baton.models.source import fetch_folder, read_json
@@ -71,9 +71,9 @@ def largest_rank(folder: Path) -> int:
 
 
 def read_adapter(
-    folder: Path, sites: Sequence[Site], room: Room, base: Base | None
+    folder: Path, shapes: Mapping[str, tuple[int, int]], room: Room, base: Base | None
 ) -> dict[str, Pair]:
-    """By module, in float32, and with the scale in the second."""
+    """By module, in float32, and with the scale in the second. `shapes` are the modules'."""
     config = read_json(folder / CONFIG)
     check_kind(config)
     if not (files := [folder / name for name in WEIGHTS if (folder / name).is_file()]):
@@ -83,7 +83,7 @@ def read_adapter(
         base.check_name(trained_on)
     another = f"; it is for another base{f', {trained_on}' if trained_on else ''}"
 
-    shards, shapes = Shards(files[:1]), {site.module: site.shape for site in sites}
+    shards = Shards(files[:1])
     halves: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name in sorted(shards.names):
         if match := HALF.fullmatch(name.removeprefix(WRAPPER)):

@@ -53,7 +53,7 @@ def linear_sites(
         places = ((first <= rows) & (rows < end)).nonzero()[:, 0]
         columns, order = range(int(places[0]), int(places[-1]) + 1), rows[places] - first
         assert len(columns) == len(order), f"the outputs of {module} are not adjacent"
-        return Site(module, (len(order), inputs), lambda a, b: (a, b[:, order]), inputs, columns)
+        return Site(module, (end - first, inputs), lambda a, b: (a, b[:, order]), inputs, columns)
 
     spans = pairwise(accumulate(sizes, initial=0))
     return [site(module, *span) for module, span in zip(modules, spans, strict=True)]

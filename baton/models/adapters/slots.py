@@ -1,9 +1,11 @@
 """The device's room for adapters. Captured steps read it, so a slot changes with no new capture."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from baton.config.errors import StartupError
 from baton.kernels.buffers import LowRank
@@ -18,7 +20,9 @@ class Slots:
     def __init__(
         self, sites: Sequence[Site], room: Room, seats: int, dtype: torch.dtype, device: Device
     ) -> None:
-        self.room, self.sites, self._dtype, self.device = room, sites, dtype, device
+        self.room, self._dtype, self.device = room, dtype, device
+        # Of the modules that an adapter may have, also those of other ranks once they are known.
+        self.shapes = {site.module: site.shape for site in sites}
         self._taken = [site for site in sites if room.takes(site.module)]
         self._seats = device.zeros(seats, dtype=torch.int32).fill_(-1)
         # Each row is aligned, or Triton would compile its kernels again for some.
@@ -44,7 +48,9 @@ class Slots:
                 raise StartupError(f"this worker's slots have no room for {module}")
         found = (site for site in self._taken if site.module in pairs)
         arranged = {site.key: site.arrange(*pairs[site.module]) for site in found}
-        return {k: (a.to(self._dtype), b.to(self._dtype)) for k, (a, b) in arranged.items()}
+        # Copies, since a view of a rank's slice would keep the whole.
+        own = partial(Tensor.to, dtype=self._dtype, copy=True)
+        return {key: (own(down), own(up)) for key, (down, up) in arranged.items()}
 
     def fill(self, slot: int, adapter: Arranged) -> None:
         """No seat has the slot. Steps on the others go on meanwhile."""

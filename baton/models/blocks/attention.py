@@ -27,7 +27,7 @@ class Attention:
         self._scoring = Scoring(
             block.scale or dim**-0.5,
             block.soft_cap,
-            slopes=reader.placed(alibi_slopes(heads)) if block.alibi else None,
+            slopes=reader.by_head(alibi_slopes) if block.alibi else None,
             window=block.window,
             sinks=reader.floats("sinks", (heads,)) if block.sinks else None,
             chunk=block.chunk,

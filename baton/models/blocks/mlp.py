@@ -40,7 +40,7 @@ class Experts:
 
     def run(self, step: Step, out: Rows, x: Rows) -> None:
         step.linear(logits := step.rows("routing", self._count, torch.float32), x, self._router)
-        step.ops.mix(out, x, logits, self._mixture, step.space.routes.get(self._layer))
+        self._mix(step, out, x, logits)
         if not self._shared:
             return
         self._shared.run(step, shared := step.rows("shared", out.data.shape[1]), x)
@@ -48,3 +48,6 @@ class Experts:
             step.linear(gate := step.rows("shared gate", 1, torch.float32), x, self._shared_gate)
             step.ops.activate(shared, gate, "sigmoid", shared)
         step.ops.add(out, shared)
+
+    def _mix(self, step: Step, out: Rows, x: Rows, logits: Rows) -> None:
+        step.ops.mix(out, x, logits, self._mixture, step.space.routes.get(self._layer))

@@ -23,6 +23,7 @@ from baton.models.packing import Packer
 from baton.models.quantization.kv_scales import KvScales
 from baton.models.resident import Resident
 from baton.models.shards import weight_files
+from baton.models.share import WHOLE
 from baton.models.spec import ModelSpec
 from baton.models.weight_cache import WeightCache
 from baton.models.workspace import Workspace
@@ -68,7 +69,7 @@ class Finished(nn.Module):
 
 class Borrowed:
     offload: Offload | None = None
-    is_captured = False
+    is_captured, share = False, WHOLE
     sites: Sequence[Site] = ()
     kv_scales: Callable[[], KvScales] = dict
 

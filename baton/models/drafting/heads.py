@@ -13,24 +13,29 @@ from baton.kernels.buffers import Norm, Rows
 from baton.models.decoder import Decoder, Stream
 from baton.models.packing import Piece
 from baton.models.reader import Linear, Reader
+from baton.models.share import WHOLE, Share
 from baton.models.workspace import Step, Workspace
 
 
 class Head(Decoder):
     """NEXTN, whose layer is like any other."""
 
-    def __init__(self, reader: Reader, progress: Callable[[str], None], target: Decoder) -> None:
+    def __init__(
+        self, reader: Reader, progress: Callable[[str], None], share: Share, target: Decoder
+    ) -> None:
         assert reader.model.fusion
         self._fusion, self._target = reader.model.fusion, target
-        super().__init__(reader, progress)
+        super().__init__(reader, progress, share)
 
     def _read_tables(self, reader: Reader) -> None:
+        """Those of its own are small, and every rank has them whole."""
         model, fusion = self._model, self._fusion
         self.embedding, self.logits = self._target.embedding, self._target.logits
         if fusion.own_embedding:
-            self.embedding = reader.matrix("embedding", (model.vocab_size, model.width))
+            table = reader.matrix("embedding", (model.vocab_size, model.width))
+            self.embedding = WHOLE.look_up(table, model.vocab_size)
         if rows := fusion.own_tokens:
-            self.logits = Linear([Piece(rows, reader.matrix("head", (rows, model.width)))], None)
+            self.logits = WHOLE.project(reader.matrix("head", (rows, model.width)), rows, None, ())
         if fusion.renumbered:
             ids = reader.floats("token_steps", (rows,)).long().cpu() + torch.arange(rows)
             if not 0 <= ids.min() <= ids.max() < model.vocab_size:
@@ -63,12 +68,12 @@ class Head(Decoder):
 
     def _begin(self, step: Step, x: Stream, tokens: Tensor) -> Rows:
         step.linear(x.residual, self._joined(step, x, tokens), self._fuse)
-        self._enter(step, x, self._layers[0].mixer_norm, None)
+        self._enter(step, x, self._first.mixer_norm, None)
         return x.normed
 
     def _joined(self, step: Step, x: Stream, tokens: Tensor) -> Rows:
         width, joined = self._model.width, step.rows("joined", 2 * self._model.width)
-        step.ops.embed(x.residual, self.embedding, tokens)
+        self.embedding(step, x.residual, tokens)
         halves = joined.columns(0, width), joined.columns(width, 2 * width)
         sources = x.residual, self.features(step)
         for half, source, norm in zip(halves, sources, self._norms, strict=True):

@@ -20,7 +20,7 @@ class Pooler(Decoder):
         super()._read_tables(reader)
         assert self._model.readout
         self._readout, self._dense, inputs = self._model.readout, [], self._model.width
-        for number, dense in enumerate(self._readout.layers):
+        for number, dense in enumerate(self._readout.layers if self.share.is_last else ()):
             part, outputs = f"dense {number}", dense.outputs
             bias = reader.floats(part, (outputs,), kind="bias") if dense.biased else None
             pieces = [Piece(outputs, reader.matrix(part, (outputs, inputs)))]
@@ -52,8 +52,9 @@ class Encoder(Pooler):
 
     def _read_tables(self, reader: Reader) -> None:
         super()._read_tables(reader)
-        self._types = reader.matrix("token_types", (self._model.token_types, self._model.width))
-        self._offer_table(reader, "token_types", self._model.token_types)
+        if self.share.is_first:
+            self._types = reader.matrix("token_types", (self._model.token_types, self._model.width))
+            self._offer_table(reader, "token_types", self._model.token_types)
 
     def _norm(self, reader: Reader, part: str) -> Norm | None:
         if part == "mlp_norm":

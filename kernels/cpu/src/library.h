@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "commons.h"
 #include "experts.h"
 #include "low_rank.h"
 #include "matmul.h"
@@ -19,7 +20,11 @@ BATON_EXPORT void baton_add_thread(Pool* pool) { pool->add_thread(); }
 BATON_EXPORT void baton_free_pool(Pool* pool) { delete pool; }
 BATON_EXPORT Program* baton_new_program() { return new Program; }
 BATON_EXPORT void baton_free_program(Program* program) { delete program; }
-BATON_EXPORT void baton_replay(Pool* pool, Program* program) { pool->replay(*program); }
+BATON_EXPORT Index baton_program_size(Program* program) { return program->size(); }
+
+BATON_EXPORT void baton_replay(Pool* pool, Program* program, Index first, Index end) {
+  pool->replay(*program, first, end);
+}
 
 BATON_EXPORT void baton_embed(Program* p, Rows out, Weight table, const int32_t* ids, Index add) {
   add_embed(*p, out, table, ids, add);
@@ -61,6 +66,19 @@ BATON_EXPORT void baton_gather(Program* p, Rows out, Rows x, const int32_t* rows
 BATON_EXPORT void baton_mix(Program* p, Rows out, Rows x, Rows logits, Mixture mixture,
                             int32_t* chosen) {
   add_mix(*p, out, x, logits, mixture, chosen);
+}
+
+BATON_EXPORT void baton_route(Program* p, int32_t* chosen, float* weights, Rows logits,
+                              Mixture mixture) {
+  add_route(*p, chosen, weights, logits, mixture.routing);
+}
+
+BATON_EXPORT void baton_sum_ranks(Program* p, Rows x, Commons commons) {
+  add_sum_ranks(*p, x, commons);
+}
+
+BATON_EXPORT void baton_join_ranks(Program* p, Rows out, Rows x, Commons commons) {
+  add_join_ranks(*p, out, x, commons);
 }
 
 BATON_EXPORT void baton_convolve(Program* p, Rows out, Rows x, Convolution convolution,

@@ -20,8 +20,8 @@ class Pool {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  void replay(Program& program) {
-    program.plan(threads_.size() + 1);
+  void replay(Program& program, Index first, Index end) {
+    program.plan(threads_.size() + 1, first, end);
     announce([&] { program_ = &program, replays_++; });
     program.work(0);
     {

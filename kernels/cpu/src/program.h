@@ -103,12 +103,16 @@ class Program {
     add([=](Index) { return action(), 0; }, nullptr);
   }
 
-  void plan(Index threads) {
-    for (Op& op : ops_) op.plan(threads);
+  Index size() const { return ops_.size(); }
+
+  // Chooses the ops that `work` runs. Between two such stretches, the caller may change any buffer.
+  void plan(Index threads, Index first, Index end) {
+    first_ = first, end_ = end;
+    for (Index n = first; n < end; n++) ops_[n].plan(threads);
   }
 
   void work(Index thread) {
-    for (Op& op : ops_) op.work(thread);
+    for (Index n = first_; n < end_; n++) ops_[n].work(thread);
   }
 
   // What one op leaves for the next. It grows only while the ops are counted.
@@ -116,6 +120,7 @@ class Program {
 
  private:
   std::deque<Op> ops_;
+  Index first_ = 0, end_ = 0;
 };
 
 }  // namespace baton

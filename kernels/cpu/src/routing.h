@@ -72,4 +72,15 @@ inline void route(Choice* choices, const float* logits, Index n, const Routing& 
     choices[i] = {best[i], scores[best[i]] / divisor * float(routing.factor)};
 }
 
+inline void add_route(Program& program, int32_t* ids, float* weights, Rows logits,
+                      Routing routing) {
+  add_rowwise(program, logits, [=](Index row) {
+    thread_local Scratch scratch;
+    Choice* choices = scratch.at_least<Choice>(routing.chosen);
+    route(choices, logits[row], logits.width, routing);
+    for (Index i = 0, at = row * routing.chosen; i < routing.chosen; i++)
+      ids[at + i] = choices[i].expert, weights[at + i] = choices[i].weight;
+  });
+}
+
 }  // namespace baton
