@@ -1,5 +1,6 @@
 """Builds an engine from the flags. Nothing that this imports needs gRPC, protobuf or Redis."""
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -95,10 +96,14 @@ def assemble(
     team: Team | None = None,
 ) -> Assembly:
     """Without a team, it starts the other ranks that a decode worker would."""
-    if not team:
-        team, settings = team_for("decode", settings)
-    with team.starting():
-        return engine_on(load_part(settings, progress, team.begin(start), team), start, team)
+    with contextlib.ExitStack() as on_failure:
+        if not team:
+            team, settings = team_for("decode", settings)
+            on_failure.callback(team.close)
+        with team.starting():
+            built = engine_on(load_part(settings, progress, team.begin(start), team), start, team)
+        on_failure.pop_all()
+    return built
 
 
 def team_for(role: Role, settings: Settings) -> tuple[Team, Settings]:

@@ -30,6 +30,7 @@ def random_load(seed):
         eviction=rng.choice(["lru", "lfu"]),
         order=Order(rng.choice(get_args(SchedulePolicy)), 50, priorities=rng.random() < 0.5),
         drafts=rng.choice([0, 0, 2, 7]),
+        stages=[1, 1, 3][seed % 3],
     )
     stems, aborted = [rng.choices(range(23), k=40) for _ in range(3)], set()
     for turn in range(100_000):

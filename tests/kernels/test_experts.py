@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from baton.kernels.buffers import Mixture
 from baton.kernels.forms import Routing
 from baton.kernels.reference.ops import ReferenceOps
-from tests.rig.tensors import blank, fenced, noise, result, rounds, rows_of
+from tests.rig.tensors import blank, call, fenced, noise, result, rounds, rows_of
 
 REFERENCE = ReferenceOps()
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -58,6 +58,17 @@ def test_mix_names_the_experts_that_the_reference_takes(native, form):
         return chosen.tolist()
 
     assert named(native()) == named(REFERENCE)
+
+
+@EACH_FORM
+def test_route_chooses_and_weighs_as_the_reference(native, form):
+    def routed(ops):
+        weights = torch.zeros(23, FORMS[form][0].chosen)
+        chosen, mixture = weights.int(), mixture_of(ops, form, torch.float32, 8, 4)
+        call(ops, "route", chosen, weights, fenced(noise(23, EXPERTS, seed=1)), mixture)
+        return chosen, weights
+
+    assert_close(routed(native()), routed(REFERENCE))
 
 
 @DTYPES

@@ -1,5 +1,7 @@
 """Models that four ranks can divide, and what their answers are compared by."""
 
+import json
+
 import numpy as np
 
 from baton.engine.request import Logprobs, Request, Sampling
@@ -37,3 +39,20 @@ def assert_close(answers, expected, tolerance=2e-4):
         for (chosen, _, top, asked), (usual, _, usual_top, usual_asked) in rows:
             got, wanted = [chosen, *top, *asked], [usual, *usual_top, *usual_asked]
             np.testing.assert_allclose(got, wanted, atol=tolerance, rtol=0)
+
+
+def layout(text):
+    """The flags for such as "tp 2 pp 2"."""
+    words = text.split()
+    flags = {f"{name}_size": int(size) for name, size in zip(words[::2], words[1::2], strict=True)}
+    return flags | ({"enable_dp_attention": True} if "dp_size" in flags else {})
+
+
+def stream_while(server, body, strike):
+    """The last event of an answer, which has only begun when `strike` is called."""
+    with server.post("/generate", body | {"stream": True}, stream=True) as reply:
+        events = (line for line in reply.iter_lines() if line.startswith(b"data: {"))
+        next(events)
+        strike()
+        *_, last = events
+    return json.loads(last.removeprefix(b"data: "))

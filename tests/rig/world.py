@@ -50,6 +50,7 @@ class World:
         eviction="lru",
         order=FIRST_COME,
         drafts=0,
+        stages=1,
     ):
         blocks, most = pages * len(windows) + 2 * state_blocks, step_tokens + SPAN
         self.size, self.cache, self.now = size, RadixCache(blocks, eviction), 0
@@ -57,7 +58,7 @@ class World:
         hasher = PageHasher(PageFormat("", "", "", size, ""))
         self.paging = Paging(self.cache, hasher, reuse, self.retention)
         drafting = Drafting(drafts, seats, by_ngram=False, adaptive=False)
-        limits = Limits(seats, step_tokens, chunked, pages * size, SPAN, drafting)
+        limits = Limits(seats, step_tokens, chunked, pages * size, SPAN, drafting, stages=stages)
         self.scheduler = Scheduler(self.paging, limits, lambda: self.now, order)
         self.slots, self.history, self.tables, self.states, self.media = {}, {}, {}, {}, {}
         self.flights, self.filling, self.lent, self.outputs = deque(), [], [], {}
@@ -70,7 +71,9 @@ class World:
 
     def launch(self):
         self.filling += self.scheduler.admit()
-        if len(self.flights) < 2 and (plan := self.scheduler.plan()):
+        if len(self.flights) < self.scheduler.limits.steps_in_flight and (
+            plan := self.scheduler.plan()
+        ):
             self.flights.append(plan)
             return plan
         return None
@@ -92,6 +95,7 @@ class World:
             zip(plan.seats, plan.starts, plan.ends, strict=True)
         ):
             tokens, table = self.history[seat], self.tables[seat]
+            assert plan.firsts is None or plan.firsts[index] == tokens[start]
             assert not splits(self.media[seat], start) and not splits(self.media[seat], end)
             for group, window in enumerate(self.retention.windows):
                 self.slots |= self.contents(table, tokens, group, start, end)

@@ -107,6 +107,19 @@ def mix_names_its_experts(settings: Settings) -> None:
     require(torch.equal(*named), "other experts are named than the reference takes")
 
 
+def route_weighs_them(settings: Settings) -> None:
+    problem, routed = Problem("DeepSeek-V3", widths=(24, 8)), []
+    _, logits = problem.draw(9)
+    for rig in rigs(settings, torch.float16):
+        batch = rig.batch(range(len(logits)))
+        blank = torch.zeros(len(batch.seats), 3)
+        outputs = rig.put(blank, torch.int32), rig.put(blank, torch.float32)
+        given = rig.rows(batch, logits, torch.float32), problem.mixture(rig)
+        rig.run(batch, rig.ops.route, *outputs, *given)
+        routed.append(torch.cat(outputs, 1)[: len(logits)].cpu())
+    require(torch.allclose(routed[0], routed[1], atol=1e-5), "it differs from the reference")
+
+
 def nan_logits_spoil_only_their_row(settings: Settings, routing: str = "Mixtral") -> None:
     problem = Problem(routing, widths=(24, 8))
     x, logits = problem.draw(6)
@@ -145,5 +158,6 @@ CASES = [
     *cases(nan_logits_spoil_only_their_row, routing=["DeepSeek-V3"]),
     Case(mix_ignores_the_batch),
     Case(mix_names_its_experts),
+    Case(route_weighs_them),
     Case(mix_ignores_the_batch, {"routing": "DeepSeek-V3"}, large=True),
 ]
