@@ -29,7 +29,7 @@ async def follow(group: Group) -> None:
     if speaks:
         report("ready", f"machine {group.mesh.node} has joined its group")
     if (cause := await first_of(signals.get(), group.ending())) == signal.SIGTERM:
-        group.leave()
+        group.leave(drains=True)
         cause = await first_of(signals.get(), group.ending())
     if isinstance(cause, str) and not group.is_leaving:
         raise CannotGoOn(cause)

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import InvalidStateError
+from concurrent.futures import InvalidStateError, wait
 from dataclasses import astuple
 from functools import partial
 from itertools import count
@@ -54,6 +54,8 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+LEAVE_SECONDS = 1.0
+
 
 class Group(Team):
     def __init__(self, role: Role, settings: Settings, mesh: Mesh) -> None:
@@ -63,7 +65,7 @@ class Group(Team):
         self.mesh = mesh = meeting.mesh
         self.settings = own_settings(meeting.settings, mesh)
         self.is_leaving = False
-        self.on_leave: Callable[[], object] = lambda: None
+        self.on_leave: Callable[[bool], object] = lambda drains: None
         self.loads: ExpertLoads | None = None
         self._exchange: Exchange | None = None
         self._leading: Leading | None = None
@@ -280,16 +282,17 @@ class Group(Team):
             self._deciding.broadcast(torch.from_numpy(choices))
         return choices
 
-    def leave(self) -> None:
-        """Has all of the group's workers hand their requests over."""
+    def leave(self, drains: bool) -> None:
+        """Has the group's other workers end too, perhaps after handing their requests over."""
         if not self.is_leaving:
-            self._leave()
-            for rank in range(self.mesh.size):
-                self._calls.start(rank, "leave")
+            self.is_leaving = True
+            others = (rank for rank in range(self.mesh.size) if rank != self.mesh.rank)
+            wait([self._calls.start(rank, "leave", drains) for rank in others], LEAVE_SECONDS)
 
-    def _leave(self) -> None:
-        self.is_leaving = True
-        self.on_leave()
+    def _leave(self, drains: bool) -> None:
+        if not self.is_leaving:
+            self.is_leaving = True
+            self.on_leave(drains)
 
     async def ending(self) -> str:
         """Why the group cannot go on."""

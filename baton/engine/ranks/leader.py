@@ -1,8 +1,9 @@
 """A worker whose model lies on several ranks, of which this process is the first."""
 
 import asyncio
+import os
+import signal
 from collections.abc import Coroutine, Iterator
-from functools import partial
 from typing import Any
 
 from baton.cluster.rpc import Context
@@ -25,9 +26,15 @@ class Leader(Worker):
         self.description.worker.group.CopyFrom(group.description())
         if group.loads:
             self.metrics.register(group.loads)
-        group.on_leave = partial(asyncio.get_running_loop().call_soon_threadsafe, super().leave)
+        self._loop, group.on_leave = asyncio.get_running_loop(), self._follow_out
         if group.is_leaving:
-            super().leave()
+            self.leave()
+
+    def _follow_out(self, drains: bool) -> None:
+        if drains:
+            self._loop.call_soon_threadsafe(self.leave)
+        else:
+            os.kill(os.getpid(), signal.SIGINT)
 
     def work(self) -> Iterator[Coroutine[Any, Any, None]]:
         yield from super().work()
@@ -41,13 +48,13 @@ class Leader(Worker):
 
     def leave(self) -> None:
         super().leave()
-        self._group.leave()
+        self._group.leave(drains=True)
 
     async def before_stop(self) -> None:
+        self._group.leave(drains=False)
         await super().before_stop()
         self._has_left = True
-        if self._group.is_leaving:
-            await asyncio.to_thread(self._group.await_workers)
+        await asyncio.to_thread(self._group.await_workers)
 
     async def ExpertLoad(
         self, request: pb.ExpertLoadRequest, context: Context

@@ -73,7 +73,8 @@ def test_experts_move_by_their_load_and_no_bit_changes(tmp_path):
     flags = f"--tp 2 --ep-num-redundant-experts 2 --prefill-workers 0 --admin-api-key {KEY}"
     moving = "--enable-eplb --eplb-rebalance-num-iterations 40 --disable-radix-cache"
     with Server.launch(model, f"{flags} {moving}") as server:
-        admin(server, "/start_expert_distribution_record")
+        server.headers = {"Authorization": f"Bearer {KEY}"}
+        assert server.post("/start_expert_distribution_record").ok
         before = logprobs(server, [7] * 300)
         assert server.metric("baton:experts_moved_total") == 0
         uneven = server.metric("sglang:eplb_balancedness")
@@ -81,7 +82,7 @@ def test_experts_move_by_their_load_and_no_bit_changes(tmp_path):
             assert logprobs(server, [7] * 300) == before
         assert logprobs(server, [7] * 300) == before
         assert uneven < 0.9 < server.metric("sglang:eplb_balancedness")
-        admin(server, "/stop_expert_distribution_record")
+        assert server.post("/stop_expert_distribution_record").ok
         record = admin(server, "/dump_expert_distribution_record")
         choices = server.metric("baton:expert_choices_total")
         assert 0.95 * choices < np.sum(record["logical_count"]) <= choices
@@ -194,7 +195,7 @@ def test_workers_span_two_network_namespaces_and_outlast_a_cut_between_them(tmp_
             second.wait_for_log("is ready on machine 1")
             server = Elsewhere(hosts[0])
             assert_as_one_process(model, answers := [logprobs(server, each) for each in PROMPTS])
-            rows = [row for row in server.call("/workers") if row["role"] != "tokenizer"]
+            rows = [row for row in server.call("/workers") if row["role"] in ("prefill", "decode")]
             groups = [row["group"] for row in rows]
             assert [[rank["node"] for rank in each["ranks"]] for each in groups] == [[0, 1]] * 2
             assert {each["reduction"] for each in groups} == {"gloo"}
