@@ -57,6 +57,7 @@ USUAL = {
     "stop_regex": st.sampled_from([[], ["[xy]z+"]]),
     **dict.fromkeys(["custom_logit_processor", "logit_processor"], st.none()),
     **dict.fromkeys(["adapter", "lora_path", "lora_id", "weights", "routes_start"], st.none()),
+    **dict.fromkeys(["routed_dp_rank", "data_parallel_rank"], st.just(0)),
     "custom_params_json": st.none(),
     "tool_call_parser": st.just("hermes"),
     "reasoning_parser": st.just("qwen3"),

@@ -61,6 +61,7 @@ HINTS = agents.HINTS | {
     **dict.fromkeys(["return_hidden_states", "return_routed_experts"], st.just(False)),
     # Without a GPU the default back end joins no group, so no made-up address is dialled.
     **dict.fromkeys(["lora_path", "backend"], st.none()),
+    "routed_dp_rank": st.just(0),
     "master_address": st.just("127.0.0.1"),
     "keep_pause": st.just(False),
 }
@@ -254,6 +255,9 @@ ENTRIES = {
     # One profile runs at a time, so most of these are refused.
     "/start_profile": taking(Profile, examples=10, served=0),
     "/stop_profile": Entry(served=0),
+    "/start_expert_distribution_record": Entry(served=0),
+    "/stop_expert_distribution_record": Entry(served=0),
+    "/dump_expert_distribution_record": Entry(served=0),
     "/pause_generation": taking(halts.Pause, examples=5, undo="/continue_generation"),
     "/continue_generation": Entry(),
     "/release_memory_occupation": taking(halts.Parts, examples=5, undo="/resume_memory_occupation"),
