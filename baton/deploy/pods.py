@@ -5,11 +5,10 @@ import posixpath
 from collections.abc import Iterator
 
 from baton.config.flags import FLAGS, to_text, variable_name
-from baton.config.mesh import Mesh
 from baton.config.settings import DEFAULT_PORTS, Role
 from baton.deploy.catalogue import GKE_GPUS, GPUS
 from baton.deploy.endpoint import GENERATION, Endpoint, Json
-from baton.deploy.spec import FILE_FLAGS, VARIABLES, WORKERS
+from baton.deploy.spec import FILE_FLAGS, VARIABLES
 from baton.deploy.values import Reference
 
 USER, HOME = 1000, "/home/baton"
@@ -134,9 +133,6 @@ def environment(endpoint: Endpoint, role: Role) -> Iterator[Json]:
     if endpoint.spans_nodes(role):
         mesh = endpoint.meshes[role]
         flags["nnodes"] = mesh.nodes
-        # A worker checks both roles against its --nnodes, and the other may have fewer nodes.
-        if any(Mesh.of(endpoint.settings, each).size % mesh.nodes for each in WORKERS):
-            flags |= {f"{each}_tp_size": mesh.tp for each in WORKERS}
     # So that a new router never meets an old model's worker.
     flags["cluster_generation"] = endpoint.generation
     if endpoint.has_own_redis:

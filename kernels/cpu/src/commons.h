@@ -29,7 +29,8 @@ struct Commons {
   }
 };
 
-// Ranks are seldom far apart. One that is may be waiting for its turn at the cores, or for this one.
+// Ranks are seldom far apart. One that is may be waiting for its turn at the cores, or for this
+// one.
 template <class Condition>
 void wait_for_rank(Condition has_come) {
   using namespace std::chrono;
