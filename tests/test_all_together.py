@@ -124,6 +124,7 @@ def test_a_combination_answers_as_its_plain_run(draw, tmp_path):
             f" --hicache-storage-dir {tmp_path} --hicache-storage-prefetch-policy wait_complete"
         )
     with Server.launch(model, flags) as server, ThreadPoolExecutor(len(bodies)) as pool:
+        server.headers = {"Authorization": f"Bearer {KEY}"}
         assert list(pool.map(ask, [server] * len(bodies), bodies)) == plain
         assert bool(server.metric("baton:accepted_tokens_total")) == (draw.speculation != "none")
         assert bool(server.metric("baton:experts_moved_total")) == (MOVING in placing)
@@ -131,14 +132,13 @@ def test_a_combination_answers_as_its_plain_run(draw, tmp_path):
         assert server.metric("baton:fill_fallbacks_total") == 0
         if draw.tiers:
             server.assert_idle()
-            server.headers = {"Authorization": f"Bearer {KEY}"}
             assert server.post("/flush_cache").status_code == 200
             again = server.post("/generate", bodies[1]).json()
             assert gist(again) == plain[1]
             assert again["meta_info"]["cached_tokens_details"]["storage"] >= 64
         if draw.kill:
             victim = next(row for row in server.workers("decode") if row.get("dp_rank", 0) == 0)
-            pid = random.Random(SEED).choice(victim["group"]["ranks"])["pid"]
+            pid = random.Random(name_of(draw)).choice(victim["group"]["ranks"])["pid"]
             body = bodies[-1] | {"routed_dp_rank": 0}
             last = stream_while(server, body, lambda: os.kill(pid, signal.SIGKILL))
             assert gist(last) == plain[-1] and server.metric("baton:failovers_total")

@@ -145,7 +145,10 @@ def engine_on(part: Part, start: Start, team: Team) -> Assembly:
     if settings.enable_hierarchical_cache:
         from baton.engine.tiers.assembly import add_tiers  # It needs xxhash and msgspec.
 
-        add_tiers(engine, arena, layout, hasher.fingerprint, settings)
+        # Each of a group's workers on this machine has a host tier.
+        here = sum(team.mesh.at(rank).node == team.mesh.node for rank in team.mesh.leaders)
+        sharing = replace(settings, local_workers=settings.local_workers * here)
+        add_tiers(engine, arena, layout, hasher.fingerprint, sharing)
     adapters = Adapters(engine, part.shelf) if part.shelf else None
     return Assembly(engine, arena, info, turns, part.weights, part.runner.slots, adapters, team)
 

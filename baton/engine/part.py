@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -44,6 +45,8 @@ from baton.transfer.arena import Arena, arena_for
 if TYPE_CHECKING:
     from baton.models.vision.towers import Tower
 
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
 # With recurrent state, each seat that drafts needs room for a second copy of it.
@@ -173,6 +176,9 @@ def part_for(
         if settings.enable_hierarchical_cache:
             raise StartupError("--enable-hierarchical-cache: this model can reuse no prefix")
         settings = replace(settings, disable_radix_cache=True)
+    if settings.device == "cuda" and team.mesh.ep > 1 and chosen_experts(spec.architecture):
+        log.info("steps use no CUDA graph, as the rows for each rank's experts vary")
+        settings = replace(settings, disable_cuda_graph=True)
     ops, whole = choose_ops(settings, spec.dtype), pool_layout(spec, settings.page_size)
     share, layout = team.share(settings, spec, ops), own_layout(spec, whole, team.mesh)
     cache, where, room = WeightCache(settings), ops.device.where, room_for(settings, spec)
@@ -193,8 +199,10 @@ def part_for(
     refuse_unread(team.gather("unread", sorted(resident.unread)), spec.folder)
     limits = limits_for(settings, spec, layout, pages, room)
     form = model.digest, spec.config_digest, spec.page_dtype, layout.page_size, ops.numerics
-    check_alike(team, "weights, config, dtype, page size and kernels", form)
-    check_alike(team, "flags", limits)
+    team.check_alike("weights, config, dtype, page size and kernels", form)
+    own = spec.drafter
+    team.check_alike("drafter", (drafter.digest, own.config_digest) if drafter and own else None)
+    team.check_alike("flags", limits)
     team.loaded(resident)
 
     progress("capturing steps")
@@ -214,13 +222,6 @@ def for_one_rank(settings: Settings, mesh: Mesh) -> Settings:
     """With its share of the host's memory, and of the leader's host tier."""
     memory = settings.memory_gb and settings.memory_gb / mesh.per_node
     return replace(settings, memory_gb=memory, hicache_size=settings.hicache_size / len(mesh.crew))
-
-
-def check_alike(team: Team, what: str, value: object) -> None:
-    first, *others = team.gather(what, repr(value))
-    for rank, other in enumerate(others, 1):
-        if other != first:
-            raise StartupError(f"all ranks need the same {what}: 0 has {first}, and {rank} {other}")
 
 
 def profile(
@@ -244,5 +245,6 @@ def profile(
     gc.collect()
     memory = ops.device.memory()
     assert memory
+    memory = replace(memory, peak=memory.peak + team.exchange_bytes(spec, limits.rows))
     freed = model.offload.freed_bytes if model.offload else 0
     return gpu_pool_pages(settings, layout, weight_bytes - freed, memory)

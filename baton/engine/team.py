@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 import numpy as np
 from torch import Tensor
 
+from baton.config.errors import StartupError
 from baton.config.mesh import ALONE
 from baton.config.settings import Settings
 from baton.engine.steps import Feed
@@ -53,6 +54,20 @@ class Team:
         """While it starts: each rank's value, as MessagePack would carry it."""
         return [value]
 
+    def check_alike(self, what: str, value: object) -> None:
+        """Ranks that give None are not compared."""
+        told = enumerate(self.gather(what, None if value is None else repr(value)))
+        (leader, first), *others = [each for each in told if each[1]] or [(0, None)]
+        for rank, other in others:
+            if other != first:
+                raise StartupError(
+                    f"all ranks need the same {what}: {leader} has {first}, and {rank} {other}"
+                )
+
+    def exchange_bytes(self, spec: ModelSpec, rows: int) -> int:
+        """What sending a step's rows to their experts takes on the device, for a while."""
+        return 0
+
     def lead(self, engine: "Engine", part: "Part") -> Arena:
         """Has the others take the engine's steps too. Returns all their pools as one."""
         return part.arena
@@ -61,12 +76,12 @@ class Team:
         """Each rank offers its own work. The leader's call does all of them."""
         return lambda *given, **named: [work(*given, **named)]
 
-    def from_leader(self, name: str, work: Callable[P, T]) -> Callable[P, T]:
+    def from_leader(self, name: str, work: Callable[[str], bytes]) -> Callable[[str], bytes]:
         """For work on files that only the leader's machine may have."""
         return work
 
     @contextlib.contextmanager
-    def changing_weights(self) -> Iterator[None]:
+    def changing_weights(self, change: str) -> Iterator[None]:
         """Entered by a leader with no step in flight. No other worker's step uses them within."""
         yield
 

@@ -3,6 +3,7 @@
     weights-4/KEY/matrices    packed matrices in the order of loading, as .npy records: the bytes of
                               a JSON list that describes a matrix's pieces, and then their tensors
     facts-1/KEY               a JSON value that was slow to work out, by all that it depends on
+    digest.lock               held by whoever reads a whole checkpoint for its digest
 
 The numbers are the formats' versions. Weights are mapped read-only, so workers on one host share a
 copy. They are one file, because only whole aligned runs of 2 MB can be mapped as huge pages.
@@ -101,15 +102,21 @@ class WeightCache:
 
     def file_digest(self, file: Path) -> str:
         def digest() -> str:
-            return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
+            with file.open("rb") as content:
+                return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
+
+        def digest_in_turn() -> str:
+            """Of ranks that start together, one reads the whole file."""
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(OSError):  # `load` warns of that.
+                    self._root.mkdir(parents=True, exist_ok=True)
+                    lock = stack.enter_context((self._root / "digest.lock").open("w"))
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                return json.dumps(self.fact(causes, digest))
 
         stat = file.stat()
         causes = "sha256", file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        with file.open("rb") as content:
-            # Of those who start together, one reads it. Not every file system can lock.
-            with contextlib.suppress(OSError):
-                fcntl.flock(content, fcntl.LOCK_EX)
-            return str(self.fact(causes, digest))
+        return str(self.fact(causes, digest_in_turn))
 
     def load(self, key: str, size: int, read: Callable[[Keep], T]) -> T:
         """`read` must ask for the same matrices in the same order whenever the key is the same."""

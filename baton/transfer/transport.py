@@ -89,7 +89,7 @@ class Transport:
         if not blocks:  # Every window has passed these pages.
             return b""
         if self.way_to(peer) == "grpc":
-            return self._arena.read(blocks)
+            return await self._read(blocks)
         receivers = processes_of(peer)
         if max(targets) >= (size := min(each.nixl.blocks for each in receivers)):
             raise ValueError(f"block {max(targets)} is outside a pool of {size}")
@@ -102,6 +102,9 @@ class Transport:
             writes[sender].append((receivers[receiver], moves))
         await self._write_all(writes)
         return b""
+
+    async def _read(self, blocks: Sequence[int]) -> bytes:
+        return self._arena.read(blocks)
 
     async def _write_all(self, writes: Mapping[int, list[tuple[Peer, list[Move]]]]) -> None:
         await self.write(writes.get(0, []))

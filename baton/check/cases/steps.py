@@ -158,7 +158,7 @@ def memory_comes_back(settings: Settings) -> None:
     sizes = [each.untyped_storage().nbytes() for each in weights.resident.tensors]
     require(not any(sizes), f"{sum(sizes)} bytes of weights are still held")
     weights.load("", None)
-    weights.take()
+    weights.take("")
     releasing.arena.reclaim()
     same = answers(holding.engine, REQUESTS[:1]) == answers(releasing.engine, REQUESTS[:1])
     require(same, "answers differ after memory was released")

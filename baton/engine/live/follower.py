@@ -106,7 +106,7 @@ class Follower:
         return self._prepared == state.digest
 
     async def _switch(self, digest: str) -> None:
-        await asyncio.to_thread(self._weights.take)
+        await asyncio.to_thread(self._weights.take, digest)
         if digest != self._paging.hasher.weights:
             self._engine.scheduler.change_weights(digest)
             self._engine.flush()

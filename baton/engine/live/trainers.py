@@ -1,5 +1,6 @@
 """The groups in which trainers broadcast weights to this worker."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from baton.config.errors import StartupError
+from baton.config.host import is_loopback
 from baton.kernels.device import Device
 from baton.models.staging import Given
 from baton.protos import weights_pb2 as pb
@@ -25,6 +27,12 @@ class Trainers:
         on_gpu = asked.backend == "nccl"
         if on_gpu and self._device.where.type != "cuda":
             raise StartupError("nccl needs a GPU; on a CPU, give the backend gloo")
+        is_private = os.environ.get("NCCL_SOCKET_IFNAME") == "lo"
+        if on_gpu and is_private and not is_loopback(asked.master_address):
+            raise StartupError(
+                "this worker's ranks keep NCCL on loopback; to reach a trainer at "
+                f"{asked.master_address!a}, start it with NCCL_SOCKET_IFNAME naming an interface"
+            )
         if asked.group in self._groups:
             self.leave(asked.group)
         self._device.enter()

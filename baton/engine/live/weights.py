@@ -90,13 +90,13 @@ class LiveWeights:
         unread = self._all_load(digest, str(checkpoint or ""))
         refuse_unread(unread, checkpoint or self.first.folder)
 
-    def take(self) -> None:
+    def take(self, digest: str) -> None:
         """What it has last loaded. No step is in flight."""
-        with self._team.changing_weights():
+        with self._team.changing_weights(f"take {digest}"):
             self._all_take()
 
     def release(self) -> None:
-        with self._team.changing_weights():
+        with self._team.changing_weights("release"):
             self._all_release()
 
     def _load(self, digest: str, checkpoint: str) -> list[str]:

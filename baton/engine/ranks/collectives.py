@@ -101,12 +101,12 @@ class OverCircle:
     """The `Parts` of a layer, for any back end."""
 
     def __init__(self, circle: Circle, is_exact: bool) -> None:
-        self._circle, self._is_exact = circle, is_exact or circle.where.type != "cuda"
+        self._circle, self._is_exact = circle, is_exact
         self.way = "nccl" if circle.where.type == "cuda" else "gloo"
         self._room = torch.empty(0, dtype=torch.uint8)
 
     def sum(self, ops: Ops, x: Rows) -> None:
-        def leave_to_nccl() -> None:
+        def in_any_order() -> None:
             self._circle.sum(adjacent := x.data.contiguous())
             if adjacent is not x.data:
                 x.data.copy_(adjacent)
@@ -116,7 +116,7 @@ class OverCircle:
             for part in parts[1:]:
                 own.add_(part)
 
-        ops.call(self._with_parts(ops, x, add_up) if self._is_exact else leave_to_nccl)
+        ops.call(self._with_parts(ops, x, add_up) if self._is_exact else in_any_order)
 
     def join(self, ops: Ops, out: Rows, x: Rows) -> None:
         def line_up(own: Tensor, parts: Tensor) -> None:

@@ -28,6 +28,8 @@ from baton.models.sharding.shard import LayerKey
 # A round waits so long for this rank's own rows: during a step, and for the next one to begin.
 PATIENCE_SECONDS, LINGER_SECONDS = 0.1, 0.002
 NO_LAYER = -1
+# A round holds a rank's choices twice, and twice those of its experts, which may be twice as many.
+BUFFERS = 6
 
 
 @dataclass
@@ -179,11 +181,11 @@ class Exchange:
         results = layer.run(self._stage.all_to_all(given, sent, taken), own_slots)
         back = self._stage.all_to_all(results, taken, sent)
 
-        parts = back[upload(order.argsort(kind="stable"))].float()
-        parts = parts.view(len(rows), chosen, pieces, rows.shape[1])
-        if not layer.routing.weighs_inputs:
-            parts *= weights[:, :, None, None]
-        first, *others = parts.flatten(1, 2).unbind(1)
-        for part in others:
-            first += part
-        return first
+        places = upload(order.argsort(kind="stable").reshape(len(rows), chosen * pieces))
+        sums = torch.zeros_like(rows, dtype=torch.float32)
+        for column, place in enumerate(places.unbind(1)):
+            part = back[place].float()
+            sums += (
+                part if layer.routing.weighs_inputs else part * weights[:, column // pieces, None]
+            )
+        return sums

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import InvalidStateError, wait
 from dataclasses import astuple
 from functools import partial
+from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -26,19 +27,19 @@ from baton.engine.loop import Engine
 from baton.engine.part import Part, Start
 from baton.engine.ranks.calls import Calls
 from baton.engine.ranks.collectives import Circle, OverCircle, OverMemory, c10d, hand_on, take_over
-from baton.engine.ranks.exchange import Exchange
+from baton.engine.ranks.exchange import BUFFERS, Exchange
 from baton.engine.ranks.loads import ExpertLoads, stage_report
 from baton.engine.ranks.meeting import Meeting
 from baton.engine.ranks.places import own_settings
 from baton.engine.ranks.pools import OwnPool, SplitArena
 from baton.engine.ranks.steps import Leading, RunStep, following
+from baton.engine.routes import chosen_experts
 from baton.engine.steps import Feed
 from baton.engine.team import Team
 from baton.kernels.backends import choose_ops
 from baton.kernels.cpu.ops import NativeOps
 from baton.kernels.device import HOST, Action
 from baton.kernels.ops import Ops
-from baton.models.architecture import Experts
 from baton.models.resident import Resident
 from baton.models.sharding.cuts import check_layout
 from baton.models.sharding.placement import read_loads
@@ -55,6 +56,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 LEAVE_SECONDS = 1.0
+# The router tells a group's workers of a change together. If one has not heard, all start again.
+CHANGE_SECONDS = 60.0
+# They decide what ranks do together, beside what `Limits` has.
+ALIKE = (
+    *("enable_eplb", "eplb_rebalance_num_iterations", "ep_num_redundant_experts"),
+    *("disable_custom_all_reduce", "speculative_algorithm", "most_drafts"),
+)
 
 
 class Group(Team):
@@ -109,14 +117,16 @@ class Group(Team):
             )
         redundant, model = settings.ep_num_redundant_experts, spec.architecture
         check_layout([each.architecture for each in models], mesh, redundant)
-        has_experts = any(isinstance(layer.mlp, Experts) for layer in model.layers)
-        if mesh.ep > 1 and not has_experts and mesh.dp == 1:
+        if mesh.ep > 1 and not chosen_experts(model) and mesh.dp == 1:
             raise StartupError("--ep-size: this model has no experts, so it would have to be 1")
         if mesh.ep > 1 and settings.cpu_offload_gb:
             raise StartupError("--cpu-offload-gb: with --ep-size, experts must stay on the device")
         loads = read_loads(settings.init_expert_location, model) if mesh.ep > 1 else {}
         self._spec = spec
-        self.gather("device", ops.device.name)
+        counts = sha256(b"".join(each.tobytes() for each in loads.values())).hexdigest()[:8]
+        self.check_alike("content of --init-expert-location", counts)
+        self.check_alike("flags for ranks", {name: getattr(settings, name) for name in ALIKE})
+        self.check_alike("kind of device and kernels", ops.numerics)
         self._connect(settings, ops)
         lends = bool(spec.drafter and spec.drafter.architecture.fusion)
         experts = {"redundant": redundant, "moves": settings.enable_eplb, "loads": loads}
@@ -144,7 +154,8 @@ class Group(Team):
             regions = mesh.local_rank // mesh.parts, mesh.per_node // mesh.parts
             self._parts = OverMemory(self._meeting.shared_file, *regions, mesh.part, mesh.parts)
         elif self._alike:
-            self._parts = OverCircle(self._alike, settings.enable_deterministic_inference)
+            is_exact = settings.enable_deterministic_inference or not ops.device.queued
+            self._parts = OverCircle(self._alike, is_exact)
 
     def _circle(self, name: str, ranks: Sequence[int], where: torch.device) -> Circle | None:
         if len(ranks) == 1:
@@ -171,6 +182,12 @@ class Group(Team):
         self._exchange = Exchange(mesh, ops, widths, resident.experts, circles, ring, every)
         self._calls.work["wake"] = self._exchange.wake
         self._in_background(self._exchange.run)
+
+    def exchange_bytes(self, spec: ModelSpec, rows: int) -> int:
+        mesh, model = self.mesh, spec.architecture
+        chosen = max(chosen_experts(model).values(), default=0) * (mesh.ep > 1)
+        copies = -(-rows // mesh.parts) * chosen * mesh.tp // mesh.ep
+        return BUFFERS * copies * model.width * spec.dtype.itemsize
 
     def _dispatch(self, *given: Any) -> None:
         assert self._exchange
@@ -206,10 +223,9 @@ class Group(Team):
         mesh, calls = self.mesh, self._calls
         self._leading = Leading(calls, mesh.crew[1:], self.serve(part, engine.run_step))
         engine.announce, engine.run_step = self._leading.announce, self._leading.run
-        layers = part.spec.architecture.layers
-        if mesh.rank == 0 and mesh.ep > 1 and any(isinstance(x.mlp, Experts) for x in layers):
+        if mesh.rank == 0 and mesh.ep > 1 and chosen_experts(model := part.spec.architecture):
             stages = range(0, mesh.size, mesh.tp)
-            self.loads = ExpertLoads(len(layers), partial(calls.each, stages, "loads"))
+            self.loads = ExpertLoads(len(model.layers), partial(calls.each, stages, "loads"))
         return SplitArena(part, self, calls, engine.scheduler.paging.groups)
 
     def description(self) -> RankGroup:
@@ -234,17 +250,17 @@ class Group(Team):
         self._calls.work[name] = work
         return partial(self._calls.each, self.mesh.crew, name)
 
-    def from_leader(self, name: str, work: Callable[P, T]) -> Callable[P, T]:
+    def from_leader(self, name: str, work: Callable[[str], bytes]) -> Callable[[str], bytes]:
         self._calls.work[name] = work
         if self.mesh.at(leader := self.mesh.leader).node == self.mesh.node:
             return work
-        return lambda *given, **named: self._calls.start(leader, name, *given).result()
+        return lambda key: self._calls.start(leader, name, key).result()
 
     @contextlib.contextmanager
-    def changing_weights(self) -> Iterator[None]:
-        self._meet(f"change {next(self._meetings)}")
+    def changing_weights(self, change: str) -> Iterator[None]:
+        self._meet(f"before {(number := next(self._meetings))} {change}", CHANGE_SECONDS)
         yield
-        self._meet(f"change {next(self._meetings)}")
+        self._meet(f"after {number}")
 
     @contextlib.contextmanager
     def taking_weights(self) -> Iterator[None]:
@@ -253,10 +269,11 @@ class Group(Team):
             for layer in self._exchange.layers if self._exchange else ():
                 layer.reset()
 
-    def _meet(self, name: str) -> None:
+    def _meet(self, name: str, seconds: float | None = None) -> None:
         """The workers that share experts."""
         if self.mesh.dp > 1:
-            self._meeting.gather(name, None, self.mesh.leaders)
+            self._meeting.offer(name, None)
+            self._meeting.take(name, self.mesh.leaders, seconds)
 
     def relayed(self, forward: Action, feed: Feed, share: Share, space: Workspace) -> Action:
         if not (line := self._line) or (share.is_first and share.is_last):

@@ -56,6 +56,11 @@ class Leader(Worker):
         self._has_left = True
         await asyncio.to_thread(self._group.await_workers)
 
+    async def Metrics(self, request: pb.MetricsRequest, context: Context) -> pb.MetricsResponse:
+        if self._group.loads:
+            await asyncio.to_thread(self._group.loads.refresh)
+        return await super().Metrics(request, context)
+
     async def ExpertLoad(
         self, request: pb.ExpertLoadRequest, context: Context
     ) -> pb.ExpertLoadResponse:

@@ -36,6 +36,11 @@ def stage_report(exchange: Exchange | None) -> tuple[int, int, list[Load]]:
 class ExpertLoads(Collector):
     def __init__(self, layers: int, ask_stages: Callable[[], list[Any]]) -> None:
         self._layers, self._ask_stages = layers, ask_stages
+        self._latest = self._read()
+
+    def refresh(self) -> None:
+        """It waits for other ranks, which a scrape on the event loop must not."""
+        self._latest = self._read()
 
     def response(self) -> ExpertLoadResponse:
         response, loads = ExpertLoadResponse(), {load.layer: load for load in self._read()[2]}
@@ -46,7 +51,7 @@ class ExpertLoads(Collector):
         return response
 
     def collect(self) -> Iterator[Metric]:
-        rebalances, moved, loads = self._read()
+        rebalances, moved, loads = self._latest
         yield CounterMetricFamily("baton:expert_rebalances", "Plans made.", rebalances)
         yield CounterMetricFamily("baton:experts_moved", "Slots that got another.", moved)
         choices = CounterMetricFamily("baton:expert_choices", "In all layers.", labels=["share"])

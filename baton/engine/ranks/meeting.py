@@ -113,17 +113,20 @@ class Meeting:
                 has_told = True
                 time.sleep(RETRY_SECONDS)
 
-    def gather(self, name: str, value: object, ranks: Sequence[int] | None = None) -> list[Any]:
-        """Each rank's value, or some ranks'. A name serves once."""
+    def gather(self, name: str, value: object) -> list[Any]:
+        """Each rank's value. A name serves once."""
         self.offer(name, value)
-        return self.take(name, range(self.mesh.size) if ranks is None else ranks)
+        return self.take(name, range(self.mesh.size))
 
     def offer(self, name: str, value: object) -> None:
         with self._asking():
             self.store.set(f"{name}/{self.mesh.rank}", msgspec.msgpack.encode(value))
 
-    def take(self, name: str, ranks: Sequence[int]) -> list[Any]:
-        keys, deadline = [f"{name}/{rank}" for rank in ranks], time.monotonic() + self._timeout
+    def take(self, name: str, ranks: Sequence[int], seconds: float | None = None) -> list[Any]:
+        keys, deadline = (
+            [f"{name}/{rank}" for rank in ranks],
+            time.monotonic() + (seconds or self._timeout),
+        )
         with self._asking():
             while not self.store.check(keys):
                 loss = self.loss() or self._ended_child()
@@ -132,10 +135,11 @@ class Meeting:
                 if loss:
                     raise StartupError(loss)
                 if time.monotonic() > deadline:
+                    limit = f"{seconds:g} s" if seconds else "--dist-timeout"
                     late = [
                         n for n, k in zip(ranks, keys, strict=True) if not self.store.check([k])
                     ]
-                    raise StartupError(f"the ranks {late} have not come within --dist-timeout")
+                    raise StartupError(f"the ranks {late} have not come within {limit}")
                 time.sleep(POLL_SECONDS)
             return [msgspec.msgpack.decode(self.store.get(key)) for key in keys]
 

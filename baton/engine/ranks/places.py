@@ -24,9 +24,7 @@ def own_settings(settings: Settings, mesh: Mesh) -> Settings:
             f"a worker has {mesh.per_node} ranks here, and there are {len(gpus)} GPUs from "
             "--base-gpu-id on; lower --tp-size or --pp-size, or raise --nnodes"
         )
-    # How many rows go to each rank is known only as a step runs, so no graph can hold that.
-    is_ungraphed = settings.disable_cuda_graph or mesh.ep > 1
-    return replace(own, base_gpu_id=gpus[mesh.local_rank], disable_cuda_graph=is_ungraphed)
+    return replace(own, base_gpu_id=gpus[mesh.local_rank])
 
 
 def nodes_of_ranks(settings: Settings, ranks: int) -> list[int | None]:

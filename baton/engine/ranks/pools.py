@@ -155,6 +155,9 @@ class SplitTransport(Transport):
         self._each("reclaim pool")
         self._locate()
 
+    async def _read(self, blocks: Sequence[int]) -> bytes:
+        return await asyncio.to_thread(self._arena.read, blocks)
+
     async def _write_all(self, writes: Mapping[int, list[tuple[Peer, list[Move]]]]) -> None:
         await all_ended(self._write_from(number, own) for number, own in writes.items())
 

@@ -21,10 +21,7 @@ def share_loads(placement: np.ndarray, loads: np.ndarray, shares: int) -> np.nda
 
 
 def balanced(loads: np.ndarray, slots: int, shares: int) -> np.ndarray:
-    """Spare slots go to the busiest copies. Then each copy, busiest first, joins the idlest share.
-
-    It avoids a share that has the expert already, where a second copy would take no load away.
-    """
+    """Spare slots go to the busiest copies. Each copy, busiest first, joins the idlest share."""
     copies = np.ones(len(loads), np.int64)
     busiest = [(-float(load), expert) for expert, load in enumerate(loads)]
     heapq.heapify(busiest)
@@ -39,7 +36,7 @@ def balanced(loads: np.ndarray, slots: int, shares: int) -> np.ndarray:
     order = np.argsort(-each, kind="stable")
     for expert in order.repeat(copies[order]).tolist():
         with_room = (n for n in range(shares) if len(members[n]) < slots // shares)
-        _, _, share = min((expert in members[n], totals[n], n) for n in with_room)
+        _, _, share = min((totals[n], expert in members[n], n) for n in with_room)
         members[share].append(expert)
         totals[share] += each[expert]
     return np.array([sorted(own) for own in members]).flatten()

@@ -78,9 +78,8 @@ def test_experts_move_by_their_load_and_no_bit_changes(tmp_path):
         before = logprobs(server, [7] * 300)
         assert server.metric("baton:experts_moved_total") == 0
         uneven = server.metric("sglang:eplb_balancedness")
-        while not server.metric("baton:experts_moved_total"):
-            assert logprobs(server, [7] * 300) == before
-        assert logprobs(server, [7] * 300) == before
+        assert [logprobs(server, [7] * 300) for _ in range(6)] == [before] * 6
+        assert server.metric("baton:experts_moved_total")
         assert uneven < 0.9 < server.metric("sglang:eplb_balancedness")
         assert server.post("/stop_expert_distribution_record").ok
         record = admin(server, "/dump_expert_distribution_record")
@@ -146,6 +145,21 @@ def test_a_layout_that_does_not_divide_is_refused_once_and_leaves_nothing(tiny):
         )
         assert "Traceback" not in server.log
     wait_for(lambda: all(has_ended(child.pid) for child in children))
+
+
+def test_machines_that_would_place_experts_differently_are_refused(tmp_path):
+    model, meeting = save_kind(tmp_path, "experts"), f"127.0.0.1:{free_port()}"
+    flags = "--tp", 2, "--ep", 2, "--nnodes", 2, "--dist-init-addr", meeting, "--port", 0
+
+    def machine(node):
+        record = tmp_path / f"{node}.json"
+        record.write_text(json.dumps({"logical_count": [[node * 9, *range(7)]] * 3}))
+        own = "--node-rank", node, "--init-expert-location", record
+        return Process([*BATON, "decode", model, *flags, *own])
+
+    with machine(0) as first, machine(1) as second:
+        assert first.process.wait(60) == second.process.wait(60) == 1
+        assert "all ranks need the same content of --init-expert-location" in first.log
 
 
 CLIENT = """

@@ -83,13 +83,18 @@ def test_each_of_two_ranks_counts_on_half_of_the_weights(mesh):
 def test_a_placement_has_every_expert_and_evens_the_load(seed):
     loads = np.random.default_rng(seed).pareto(1.5, 60)
     old, new = placement.in_order(60, 72), placement.balanced(loads, 72, 8)
-    assert set(new) == set(range(60)) and all(len(set(share)) == 9 for share in new.reshape(8, -1))
+    assert set(new) == set(range(60)) and np.bincount(new).max() <= 8
     peak, before = (placement.share_loads(each, loads, 8).max() for each in (new, old))
     assert peak <= min(before, 1.35 * loads.sum() / 8)
     moved = placement.with_fewest_moves(new, old, 8).reshape(8, -1)
     assert np.sort(moved).flatten().tolist() == new.tolist()
     staying = [set(a) & set(b) for a, b in zip(moved, old.reshape(8, -1), strict=True)]
     assert (moved.flatten() == old).sum() == sum(map(len, staying))
+
+
+def test_three_busy_experts_are_evened_out_over_two_shares():
+    loads = np.array([0, 9, 0, 9, 0, 0, 9, 0])
+    assert placement.share_loads(placement.balanced(loads, 10, 2), loads, 2).tolist() == [13.5] * 2
 
 
 def test_a_record_of_loads_is_read_or_refused_with_what_it_needs(tmp_path):
