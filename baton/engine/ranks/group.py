@@ -210,7 +210,7 @@ class Group(Team):
 
     def serve(self, part: Part, run_step: RunStep) -> RunStep:
         """Returns once every rank takes calls, with the step that this one is to run."""
-        self._in_background(OwnPool(part, self._calls).run)
+        self._in_background(OwnPool(part, self._calls, self.mesh.rank).run)
         if exchange := self._exchange:
             run_step = exchange.stepping()(run_step)
         self._calls.follow = partial(following, run_step=run_step, on_failure=self._fail)

@@ -25,8 +25,8 @@ from baton.transfer.transport import Transport, all_ended
 class OwnPool:
     """What a rank does with its own pool when the leader asks."""
 
-    def __init__(self, part: Part, calls: Calls) -> None:
-        self._settings, self._arena = part.settings, part.arena
+    def __init__(self, part: Part, calls: Calls, rank: int) -> None:
+        self._settings, self._arena, self._rank = part.settings, part.arena, rank
         calls.work |= {
             "read blocks": self._read,
             "write blocks": self._write,
@@ -50,7 +50,7 @@ class OwnPool:
 
     def _open(self, name: str) -> None:
         self._arena.device.enter()
-        self._name = f"{name}-{os.getpid()}"
+        self._name = f"{name}-{self._rank}"
         self._transport = Transport(self._settings, self._name, self._arena)
 
     def _describe(self) -> bytes:
