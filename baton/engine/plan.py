@@ -40,11 +40,12 @@ class Limits:
 
     @property
     def steps_in_flight(self) -> int:
-        """One for each stage, and one queued behind them, so that the model never waits for Python.
+        """One runs while the next is queued behind it, so that the model never waits for Python.
 
-        With more, a step would compute a token that was drawn in vain before a jump.
+        With more, a step would compute a token that was drawn in vain before a jump. A pipeline has
+        one for each stage: with more, its seats would stay apart in more and smaller batches.
         """
-        return self.stages + 1
+        return max(self.stages, 2)
 
     @property
     def rows(self) -> int:

@@ -230,10 +230,11 @@ async def test_a_pipeline_has_a_step_for_each_stage_in_flight(tmp_path):
 
         engine.announce = noted
         await generate(engine, scored(200, 0, 1))
-        assert max(seen)[0] == 4
+        assert max(seen)[0] == 3
         seen.clear()
-        await asyncio.gather(*(generate(engine, scored(2, n, 20)) for n in range(6)))
-        assert seen.count((3, 2, True)) > 20
+        await asyncio.gather(*(generate(engine, scored(16, n, 20)) for n in range(6)))
+        # Though their prompts ended one by one, they come to decode in pairs.
+        assert seen.count((3, 2, True)) > 30
 
 
 @slow
