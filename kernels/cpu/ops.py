@@ -30,7 +30,7 @@ from baton.kernels.forms import Activation, Folding
 from baton.kernels.quantized import Weight
 
 # Raised whenever a kernel's rounding changes.
-KERNEL_VERSION = 5
+KERNEL_VERSION = 6
 PANEL = 16
 
 

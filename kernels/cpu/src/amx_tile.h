@@ -25,6 +25,7 @@ constexpr Index kWrittenRows<BFloat16> = kMatrixTile;
 template <bool TwoDown, bool TwoAcross, class X>
 void multiply_matrix_tiles(const Product<X>& p, Index row, Index panel, Ahead ahead) {
   const Index x_bytes = p.x_stride * sizeof(X), out_bytes = p.out_stride * 4;
+  const Index panel_bytes = p.word_stride * 4;
   const X *x0 = p.x + row * p.x_stride, *x1 = x0 + kMatrixTile * p.x_stride;
   float* out0 = p.out + row * p.out_stride + panel * kPanel;
   float* out1 = out0 + kMatrixTile * p.out_stride;
@@ -44,9 +45,9 @@ void multiply_matrix_tiles(const Product<X>& p, Index row, Index panel, Ahead ah
       for (Index n = panel + 1 + TwoAcross; n < panel + 2 + 2 * TwoAcross; n++)
         __builtin_prefetch(reinterpret_cast<const char*>(p.panels[n]) + ahead.at, 0, 2);
     _tile_loadd(4, x0 + kPerWord<X> * word, x_bytes);
-    _tile_loadd(6, p.panels[panel] + word * kPanel, 4 * kPanel);
+    _tile_loadd(6, p.panels[panel] + word * p.word_stride, panel_bytes);
     BATON_TILE_PRODUCT(0, 4, 6);
-    if (TwoAcross) _tile_loadd(7, p.panels[panel + 1] + word * kPanel, 4 * kPanel);
+    if (TwoAcross) _tile_loadd(7, p.panels[panel + 1] + word * p.word_stride, panel_bytes);
     if (TwoAcross) BATON_TILE_PRODUCT(1, 4, 7);
     if (TwoDown) _tile_loadd(5, x1 + kPerWord<X> * word, x_bytes);
     if (TwoDown) BATON_TILE_PRODUCT(2, 5, 6);

@@ -20,6 +20,8 @@ template <class T>
 class Attention {
  public:
   using X = Operand<T>;
+  // Matrix instructions may read and write so many rows past the last.
+  static constexpr Index kSpareRows = kWrittenRows<X> - 1;
 
   Attention(Rows out, Rows queries, LayerCache cache, Batch batch, Scoring scoring)
       : out_(out),
@@ -37,20 +39,20 @@ class Attention {
 
   Index group() const { return group_; }
   Index groups() const { return cache_.heads * groups_per_head_; }
-  Index partial_size(Run run) const { return rows(run) * padded_ + 2 * lanes(run); }
+  Index partial_size(Run run) const { return sums_size(run) + 2 * lanes(run); }
 
   Range segments(Run run) const {
     return {seen(run, 0).begin / kSegment, ceil_div(seen(run, run.tokens - 1).end, kSegment)};
   }
 
   Partial partial_at(float* memory, Run run) const {
-    float* peaks = memory + rows(run) * padded_;
+    float* peaks = memory + sums_size(run);
     return {memory, peaks, peaks + lanes(run)};
   }
 
   const X* queries(Run run) const {
     thread_local Scratch scratch;
-    X* q = scratch.at_least<X>(rows(run) * query_stride_);
+    X* q = scratch.at_least<X>((rows(run) + kSpareRows) * query_stride_);
     for_rows(run, {0, run.tokens}, [&](Index r, Index row, Index head) {
       const Index dim = cache_.head_dim;
       copy_as_operand(q + r * query_stride_, queries_[row] + head * dim, dim, query_stride_);
@@ -63,7 +65,7 @@ class Attention {
     const Range tokens = seeing(run, n);
     const Index start = n * kSegment, from = tokens.begin * group_, count = tokens.size() * group_;
     thread_local Scratch score_scratch, range_scratch;
-    float* scores = score_scratch.at_least<float>(count * kSegment);
+    float* scores = score_scratch.at_least<float>((count + kSpareRows) * kSegment);
     Range* visible = range_scratch.at_least<Range>(count);
     for (Index t = 0; t < tokens.size(); t++) {
       const auto [begin, end] = seen(run, tokens.begin + t);
@@ -73,10 +75,16 @@ class Attention {
     const Range keys{visible[0].begin, visible[count - 1].end};
     Segment<T> segment(cache_, batch_.seats[run.row], run.head / groups_per_head_, start, keys);
     const Index panel = keys.begin / kPanel;
-    multiply_in_vectors<T, X>(
-        {q + from * query_stride_, query_stride_, segment.panels + panel, segment.word_stride,
-         cache_.head_dim / kPerWord<T>, scores + panel * kPanel, kSegment, false},
-        count, ceil_div(keys.end, kPanel) - panel);
+    const Product<X> product{q + from * query_stride_,
+                             query_stride_,
+                             segment.panels + panel,
+                             segment.word_stride,
+                             cache_.head_dim / kPerWord<T>,
+                             scores + panel * kPanel,
+                             kSegment,
+                             false};
+    const auto score = cache_.head_dim % kSpan ? multiply_in_vectors<T, X> : multiply<T, X>;
+    score(product, count, ceil_div(keys.end, kPanel) - panel);
     if (scoring_.adjusts()) {
       for_rows(run, tokens, [&](Index r, Index row, Index head) {
         scoring_.adjust(scores + r * kSegment, visible[r], head, batch_.positions[row] - start);
@@ -84,7 +92,11 @@ class Attention {
     }
     X* weights = reinterpret_cast<X*>(scores);
     exponentiate(weights, scores, scale_, part.peaks + from, part.totals + from, count, visible);
-    add_values(part.sums + from * padded_, weights, segment.values, visible, count);
+    float* sums = part.sums + from * padded_;
+    if constexpr (kSpareRows > 0)
+      add_values_in_tiles(sums, weights, segment.values, visible, count);
+    else
+      add_values(sums, weights, segment.values, visible, count);
   }
 
   // Writes the run's output, from `part_of(n)` for each of its segments in order.
@@ -92,7 +104,8 @@ class Attention {
   void merge(Run run, PartOf part_of) const {
     thread_local Scratch scratch;
     const Partial all = partial_at(scratch.at_least<float>(partial_size(run)), run);
-    std::fill_n(all.sums, partial_size(run), 0.f);
+    std::fill_n(all.sums, rows(run) * padded_, 0.f);
+    std::fill_n(all.totals, lanes(run), 0.f);
     std::fill_n(all.peaks, lanes(run), -INFINITY);
     if (scoring_.sinks) {
       for_rows(run, {0, run.tokens}, [&](Index r, Index, Index head) {
@@ -117,6 +130,7 @@ class Attention {
  private:
   Range seen(Run run, Index token) const { return scoring_.seen(batch_, run.row + token); }
   Index rows(Run run) const { return run.tokens * group_; }
+  Index sums_size(Run run) const { return (rows(run) + kSpareRows) * padded_; }
   // With room to read a whole vector from any row.
   Index lanes(Run run) const { return round_up(rows(run), kPanel) + kPanel; }
 
@@ -145,6 +159,17 @@ class Attention {
     if (before) by_token([&](Range keys) { return Range{keys.begin, shared.begin}; }, false);
     weigh(sums, padded_, weights, values, count, shared, before);
     if (after) by_token([&](Range keys) { return Range{shared.end, keys.end}; }, true);
+  }
+
+  // Token by token only if a zero would meet NaN or infinity. That gives the same bits.
+  void add_values_in_tiles(float* sums, X* weights, const T* const* values, const Range* visible,
+                           Index count) const {
+    const Range first = visible[0], last = visible[count - 1];
+    const bool is_safe = are_finite(values, cache_.value_dim(), {first.begin, last.begin}) &&
+                         are_finite(values, cache_.value_dim(), {first.end, last.end});
+    for (Index r = 0, step = is_safe ? count : group_; r < count; r += step)
+      weigh_in_tiles(sums + r * padded_, padded_, weights + r * kSegment, values, step,
+                     visible + r);
   }
 
   // Adds up to a vector of rows.
@@ -182,7 +207,8 @@ class Attention {
 // One step's tasks. With too few runs for the threads, each segment of a short run is a task of its
 // own, which leaves its part in `Program::handover` for a second op to merge.
 struct AttentionTasks {
-  static constexpr Index kWhole = -1, kRunRows = 60, kShortRun = 4;
+  static constexpr Index kWhole = -1, kRunRows = kWrittenRows<BFloat16> > 1 ? 96 : 60,
+                         kShortRun = 4;
 
   struct Task {
     Run run;

@@ -96,6 +96,47 @@ void weigh(float* sums, Index stride, const Operand<T>* weights, const T* const*
   }
 }
 
+inline bool are_finite(const BFloat16* const* values, Index dim, Range keys) {
+  bool found = false;
+  for (Index key = keys.begin; key < keys.end; key++)
+    for (Index i = 0; i < dim; i++) found |= (load<uint16_t>(values[key] + i) & 0x7f80) == 0x7f80;
+  return !found;
+}
+
+// The same with matrix instructions, which take a span of keys at a time. Spans lie at fixed
+// positions, and what a row does not see adds an exact zero, so its bits depend on no other row.
+// That takes finite values, where only some rows see them. Whole tiles of rows are read and
+// written.
+template <class T>
+void weigh_in_tiles(float* sums, Index stride, T* weights, const T* const* values, Index rows,
+                    const Range* seen) {
+  const Range keys{seen[0].begin, seen[rows - 1].end};
+  const Range spans{keys.begin & -kSpan, round_up(keys.end, kSpan)};
+  for (Index r = 0; r < rows; r++) {
+    T* row = weights + r * kSegment;
+    std::fill(row + spans.begin, row + seen[r].begin, T{});
+    std::fill(row + seen[r].end, row + spans.end, T{});
+  }
+  const Index words = spans.size() / 2, panels = stride / kPanel;
+  thread_local Scratch pair_scratch, start_scratch;
+  uint32_t* pairs = pair_scratch.at_least<uint32_t>(words * stride);
+  for (Index word = 0, key = spans.begin; word < words; word++, key += 2) {
+    for (Index at = 0; at < stride; at += kSpan) {
+      auto span_of = [&](Index n) {
+        return keys.begin <= n && n < keys.end ? load<Words>(values[n] + at) : Words{};
+      };
+      const Words a = span_of(key), b = span_of(key + 1);
+      const Words even = (a & 0xffffu) | b << 16, odd = a >> 16 | (b & 0xffff0000u);
+      std::memcpy(pairs + at * words + word * kPanel, &even, sizeof even);
+      std::memcpy(pairs + (at + kPanel) * words + word * kPanel, &odd, sizeof odd);
+    }
+  }
+  auto starts = start_scratch.at_least<const uint32_t*>(panels + kTilePanels);
+  for (Index n = 0; n < panels + kTilePanels; n++) starts[n] = pairs + n % panels * words * kPanel;
+  multiply<T, T>({weights + spans.begin, kSegment, starts, kPanel, words, sums, stride, false},
+                 rows, panels);
+}
+
 // Makes four columns of a panel from four keys, in blocks that the compiler shuffles in registers.
 inline void transpose_four(uint32_t* to, const uint32_t* const* keys, Index words) {
   using Four = uint32_t __attribute__((vector_size(16)));
