@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -56,7 +56,8 @@ class Exchange:
         """The circles are the stage's, on the host and on the device. `ring` calls the others'
         `wake`. `ops` are not those of the steps, and `width` is the model's and the drafter's."""
         self._mesh, self._device, (self._counts, self._stage) = mesh, ops.device, circles
-        self._ring, self._every = ring, rebalance_every
+        self._ring, self._every, self._dtype = ring, rebalance_every, ops.dtype
+        self._failure = Future[Tensor]()
         self.keys, bench = sorted(experts), cache(partial(Bench, ops))
         self.layers = [
             ExpertSlots(mixture, slots, mesh, bench(width[key[0]], len(slots) // mesh.ep))
@@ -79,12 +80,14 @@ class Exchange:
     ) -> None:
         """Ranks with the same rows divide them by their position. The others' become zeros."""
         (own,) = (at % self._mesh.parts == self._mesh.part).nonzero(as_tuple=True)
-        ask = Ask(self.keys.index(key), x[own], chosen[own].cpu().numpy(), weights[own])
+        ask = Ask(
+            self.keys.index(key), x[own].to(self._dtype), chosen[own].cpu().numpy(), weights[own]
+        )
         self._device.mark()()
         with self._changed:
             self._ask, self._expected_until = ask, math.inf
             self._changed.notify()
-        out.zero_()[own] = ask.sums.result().to(out.dtype)
+        out.zero_()[own] = next(as_completed([ask.sums, self._failure])).result().to(out.dtype)
         self._device.mark()()  # The sums' memory is another stream's.
 
     @contextlib.contextmanager
@@ -101,17 +104,24 @@ class Exchange:
             self._changed.notify()
 
     def run(self) -> None:
-        """For ever."""
+        """Until it fails, and so does every dispatch from then on."""
         self._device.enter()
-        with self._device.aside():
-            while True:
-                with self._changed:
-                    self._changed.wait_for(lambda: self._ask or self._rung > self._wakings)
-                self._wakings += 1
-                if self._mesh.dp > 1 and self._rung < self._wakings:
-                    self._ring(self._wakings)
-                while self._round() and self._mesh.dp > 1:
-                    pass
+        try:
+            with self._device.aside():
+                while True:
+                    self._sleep()
+                    while self._round() and self._mesh.dp > 1:
+                        pass
+        except Exception as error:
+            self._failure.set_exception(error)
+            raise
+
+    def _sleep(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ask or self._rung > self._wakings)
+        self._wakings += 1
+        if self._mesh.dp > 1 and self._rung < self._wakings:
+            self._ring(self._wakings)
 
     def _expect(self, until: float) -> None:
         with self._changed:
