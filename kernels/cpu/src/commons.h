@@ -37,7 +37,7 @@ void wait_for_rank(Condition has_come) {
   const auto began = steady_clock::now();
   spin_until([&] {
     if (has_come()) return true;
-    if (const nanoseconds waited = steady_clock::now() - began; waited > 2ms)
+    if (const nanoseconds waited = steady_clock::now() - began; waited > 10ms)
       std::this_thread::sleep_for(std::min<nanoseconds>(waited / 64, 1ms));
     return false;
   });
