@@ -75,6 +75,10 @@ class Mesh:
         return self.rank % self.tp
 
     @property
+    def stage_ranks(self) -> range:
+        return range(self.rank - self.column, self.rank - self.column + self.tp)
+
+    @property
     def parts(self) -> int:
         """The ranks that split a layer for one worker."""
         return self.tp // self.dp

@@ -137,14 +137,13 @@ class Group(Team):
         mesh, where = self.mesh, ops.device.where
         if mesh.nodes == 1:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        stage = range(mesh.rank - mesh.column, mesh.rank - mesh.column + mesh.tp)
         parts = range(mesh.rank - mesh.part, mesh.rank - mesh.part + mesh.parts)
         self._alike = self._circle("parts", parts, where)
         self._line = self._circle("line", range(mesh.column, mesh.size, mesh.tp), where)
         drafting = mesh.crew if settings.most_drafts else [mesh.rank]
         self._crew = self._circle("crew", drafting, where)
         self._deciding = self._circle("deciding", drafting, HOST.where)
-        sharing = stage if mesh.ep > 1 else [mesh.rank]
+        sharing = mesh.stage_ranks if mesh.ep > 1 else [mesh.rank]
         self._counts = self._circle("counts", sharing, HOST.where)
         self._stage = self._circle("stage", sharing, where)
 
@@ -175,7 +174,7 @@ class Group(Team):
         every = settings.eplb_rebalance_num_iterations if settings.enable_eplb else None
 
         def ring(waking: int) -> None:
-            for rank in range(mesh.rank - mesh.column, mesh.rank - mesh.column + mesh.tp):
+            for rank in mesh.stage_ranks:
                 self._calls.start(rank, "wake", waking)
 
         ops, circles = choose_ops(settings, spec.dtype), (self._counts, self._stage)
