@@ -42,6 +42,8 @@ class Scheduler:
         self.may_load: Callable[[bytes], bool] = lambda page_hash: False
         # Whether taking this many pages should wait for copies of those that it would evict.
         self.is_saving: Callable[[int], bool] = lambda pages: False
+        # The job that lacks nothing but those copies.
+        self.awaits_copies: Job | None = None
         # A job gets a seat only while all of these hold. Others may pass it meanwhile.
         self.conditions: list[Callable[[Job], bool]] = []
         self.waiting = Queue(order, paging, clock)
@@ -108,7 +110,7 @@ class Scheduler:
         """Seats waiting jobs in order. Returns those that need a fill before they can run."""
         if self._displaced:
             self._send_back_displaced()
-        order, paging = self.waiting.order, self.paging
+        order, paging, self.awaits_copies = self.waiting.order, self.paging, None
         first = next(iter(self.waiting), None)
         if not first or not (self._free_seats or order.priorities or first.alone):
             return []
@@ -140,7 +142,10 @@ class Scheduler:
                 self.waiting.defer_overdue()
             if not fits and is_overdue:  # The next may not pass it, but may displace others.
                 overdue_waits = True
-            elif not fits or (overdue_waits and not job.alone) or self.is_saving(claim.new):
+            elif not fits or (overdue_waits and not job.alone):
+                break
+            elif self.is_saving(claim.new):
+                self.awaits_copies = job
                 break
             else:
                 self.waiting.count_seat(job)

@@ -132,6 +132,8 @@ class FillSender(FillServicer):
                 scope = opening.cache_salt, opening.skip_storage, media, opening.adapter
                 job = self._engine.submit(load_request(tokens, *scope))
                 await self._engine.turn()
+                while self._scheduler.awaits_copies is job:
+                    await self._engine.turn()
                 if job.seat is None:  # To wait for room could be to wait for the receiver.
                     self._end.metrics.loads_refused.inc()
                     log.info("no room to bring up the pages that %s asks for", opening.receiver.id)
