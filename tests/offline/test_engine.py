@@ -258,6 +258,31 @@ def test_a_plain_script_leaves_nothing_behind(tiny, tmp_path, ending):
         assert not list(tmp_path.glob("baton-*"))
 
 
+FORKING = """
+import multiprocessing, sys, time
+import baton
+
+with baton.Engine(model_path=sys.argv[1], prefill_workers=0) as engine:
+    events = engine.generate(["x"] * 999, {"max_new_tokens": 900, "ignore_eos": True}, stream=True)
+    codes = set()
+    for _ in range(40):
+        next(events)
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=[0.02])
+        fork.start()
+        fork.join()
+        codes.add(fork.exitcode)
+    events.close()
+print(codes)
+"""
+
+
+@pytest.mark.slow
+def test_a_program_forks_while_its_requests_run(tiny, monkeypatch):
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT", raising=False)
+    with Process([sys.executable, "-c", FORKING, tiny]) as program:
+        assert (program.process.wait(120), program.log) == (0, "{0}\n")
+
+
 @pytest.mark.slow
 def test_a_batch_outlives_its_worker_and_shutdown_ends_the_calls(tiny, expected):
     before = set(psutil.Process().children(recursive=True))
