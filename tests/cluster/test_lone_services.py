@@ -89,11 +89,14 @@ def test_requests_pass_while_redis_is_down(cluster):
     assert [state for _, state in states(router)].count("ready") == 6
 
 
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGSTOP, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number):
     router, _ = cluster
     wait_for(lambda: states(router).count(("prefill", "ready")) == 2)
-    body = generate_body(token_ids(12000, seed=60), SHORT)
+    # So long that the fill outlasts several readings of /metrics.
+    body = generate_body(token_ids(20000, seed=60), SHORT)
     expected = router.post("/generate", body | {"cache_salt": f"whole {number}"}).json()[
         "output_ids"
     ]
@@ -110,6 +113,7 @@ def test_losing_prefill_in_the_middle_of_a_fill_is_only_a_miss(cluster, number):
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGCONT)
+        assert grown("baton:kv_received_pages_total") < 19999 // 16, "the fill had ended"
         assert grown("baton:fill_fallbacks_total", reason="broken") == 1
 
 
