@@ -31,6 +31,8 @@ def linear(ops, x, weight, bias):
         (7, 2100, 50),
         (33, 800, 40),
         (32, 2100, 70),
+        (256, 200, 70),
+        (530, 200, 70),
     ],
 )
 def test_linear_is_the_float32_product(native, dtype, biased, shape):

@@ -7,12 +7,17 @@ namespace baton {
 
 // A task on floats runs in passes of at most this many words.
 constexpr Index kPassWords = 1024;
+// Matrix instructions outrun the reading of weights, so their tasks take more rows: as many as fit
+// in this part of the second-level cache.
+constexpr Index kTaskInputBytes = 800 << 10;
+template <class X>
+constexpr Index kMostTaskRows = kWrittenRows<X> > 1 ? 256 : kTaskRows;
 
 // `after` is the panel that this thread will probably need next.
 template <class W, class X>
 void multiply_floats(Rows out, Inputs x, const Weight& weight, const float* bias, Piece piece,
                      const uint32_t* after) {
-  alignas(64) float sums[kTaskRows * kTaskColumns];
+  alignas(64) float sums[kMostTaskRows<X> * kTaskColumns];
   const auto [row, rows, first, panels] = piece;
   const Index words = std::is_same_v<X, float> ? ceil_div(x.width, kPerWord<W>) : weight.words;
   const Index column = first * kPanel, x_stride = x.stride / sizeof(X);
@@ -39,7 +44,7 @@ void multiply_floats(Rows out, Inputs x, const Weight& weight, const float* bias
 // How one kind of weight takes its inputs, and multiplies them.
 class Multiplier {
  public:
-  Index row_bytes, row_grain = kGrain;
+  Index row_bytes, row_grain = kGrain, most_rows = kTaskRows;
   // It can read rows of float32 where they are.
   bool takes_floats = false;
   void (*multiply)(Rows, Inputs, const Weight&, const float* bias, Piece, const uint32_t* after);
@@ -73,6 +78,7 @@ class Multiplier {
     using X = Operand<W>;
     if (std::is_same_v<X, float>) row_grain = kTileRows, takes_floats = width_ % kPerWord<W> == 0;
     row_bytes = round_up(width_, 2 * kGrain) * sizeof(X), multiply = multiply_floats<W, X>;
+    most_rows = std::clamp(kTaskInputBytes / row_bytes, kTaskRows, kMostTaskRows<X>);
     prepare_ = [](char* to, const float* from, Index n) {
       copy_as_operand(reinterpret_cast<X*>(to), from, n, round_up(n, 2 * kGrain));
     };
@@ -109,7 +115,7 @@ inline void add_linear(Program& program, Rows out, Rows x, Weight weights, Index
   };
   auto plan = std::make_shared<Plan>();
   auto count = [=](Index threads) {
-    const Index rows = task_rows(*out.count, multiplier.row_grain);
+    const Index rows = task_rows(*out.count, multiplier.row_grain, multiplier.most_rows);
     const Index blocks = ceil_div(*out.count, rows) * heads;
     *plan = {rows, Cut(weights, blocks, threads)};
     return blocks * plan->cut.across;

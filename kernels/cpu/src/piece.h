@@ -5,8 +5,8 @@
 
 namespace baton {
 
-// A task is at most this many rows by kTilePanels panels. Its inputs and weights then stay in the
-// second-level cache.
+// As a rule, a task is at most this many rows by kTilePanels panels. Its inputs and weights then
+// stay in the second-level cache.
 constexpr Index kTaskRows = 96, kTaskColumns = kTilePanels * kPanel;
 // Rows and words are cut at multiples of this, as AMX needs.
 constexpr Index kGrain = 16;
@@ -17,8 +17,8 @@ constexpr Index even_part(Index n, Index most, Index grain) {
 }
 
 // How many of `rows` one task takes.
-constexpr Index task_rows(Index rows, Index grain) {
-  return even_part(std::max<Index>(rows, 1), kTaskRows / grain * grain, grain);
+constexpr Index task_rows(Index rows, Index grain, Index most = kTaskRows) {
+  return even_part(std::max<Index>(rows, 1), most / grain * grain, grain);
 }
 
 // What one task multiplies.

@@ -98,6 +98,10 @@ inline void _tile_loadd(int n, const void* from, long stride) {
     std::memcpy(tile_registers[n] + r, (const char*)from + r * stride, 64);
 }
 
+inline void _tile_stream_loadd(int n, const void* from, long stride) {
+  _tile_loadd(n, from, stride);
+}
+
 inline void _tile_stored(int n, void* to, long stride) {
   for (int r = 0; r < 16; r++) std::memcpy((char*)to + r * stride, tile_registers[n] + r, 64);
 }
