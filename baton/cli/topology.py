@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from baton.cli.shares import deal_nodes, share_cores, share_gpus
-from baton.config.devices import choose_device, gpu_ids
+from baton.config.devices import check_gpus, choose_device, gpu_ids
 from baton.config.errors import StartupError
 from baton.config.host import GB, available_memory, join_address
 from baton.config.mesh import Mesh, for_worker
@@ -80,12 +80,8 @@ def leads_elsewhere(settings: Settings) -> bool:
 
 def check_room(settings: Settings) -> None:
     roles = worker_roles(settings)
-    for role in dict.fromkeys(reversed(roles)) if settings.device == "cuda" else ():
-        if (ranks := local_ranks(settings, role)) > len(ids := gpu_ids(settings)):
-            raise StartupError(
-                f"a {role} worker has {ranks} ranks on this machine, each of which needs a GPU, "
-                f"and it may use {len(ids)}; lower --tp-size or --pp-size, or raise --nnodes"
-            )
+    for role in dict.fromkeys(reversed(roles)):
+        check_gpus(settings, role, local_ranks(settings, role))
     if (address := settings.dist_init_addr) and split_address(address)[1] + len(roles) > 1 << 16:
         raise StartupError(f"--dist-init-addr: {len(roles)} workers need as many ports from it on")
     if leads_elsewhere(settings) and not is_exposed(settings):

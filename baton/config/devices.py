@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from baton.config.errors import StartupError
 from baton.config.flags import option_name
 from baton.config.host import GB, has_nvidia_gpu
-from baton.config.settings import Settings
+from baton.config.settings import Role, Settings
 from baton.config.worker_flags import GpuFlags
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,14 @@ def why_no_card() -> str:
 def gpu_ids(settings: Settings) -> range:
     """Those that the workers may take."""
     return range(settings.base_gpu_id, len(cards()), settings.gpu_id_step)
+
+
+def check_gpus(settings: Settings, role: Role, ranks: int) -> None:
+    if settings.device == "cuda" and ranks > (count := len(gpu_ids(settings))):
+        raise StartupError(
+            f"a {role} worker has {ranks} ranks on this machine, each of which needs a GPU, "
+            f"and it may use {count}; lower --tp-size or --pp-size, or raise --nnodes"
+        )
 
 
 def choose_device(settings: Settings) -> Settings:

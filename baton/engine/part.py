@@ -198,8 +198,8 @@ def part_for(
     pages = min(team.gather("pages", pages))
     refuse_unread(team.gather("unread", sorted(resident.unread)), spec.folder)
     limits = limits_for(settings, spec, layout, pages, room)
-    form = model.digest, spec.config_digest, spec.page_dtype, layout.page_size, ops.numerics
-    team.check_alike("weights, config, dtype, page size and kernels", form)
+    form = model.digest, spec.config_digest, spec.page_dtype, layout.page_size
+    team.check_alike("weights, config, dtype and page size", form)
     own = spec.drafter
     team.check_alike("drafter", (drafter.digest, own.config_digest) if drafter and own else None)
     team.check_alike("flags", limits)

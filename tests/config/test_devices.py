@@ -10,6 +10,7 @@ from baton.config.devices import Card, choose_device
 from baton.config.errors import StartupError
 from baton.config.host import GB
 from baton.config.settings import Settings
+from baton.engine.assembly import team_for
 
 H100, RTX, T4 = Card("H100", 90, 85 * GB), Card("RTX 3090", 86, 25 * GB), Card("T4", 75, 16 * GB)
 
@@ -54,6 +55,15 @@ def test_what_cannot_run_is_refused(install, cards, flags, message):
     install(*cards, driver=bool(cards))
     with pytest.raises(StartupError, match=message):
         choose_device(Settings(**flags))
+
+
+@pytest.mark.parametrize(
+    "start", [settle, lambda settings: team_for("decode", settings)], ids=["launcher", "lone"]
+)
+def test_more_ranks_than_gpus_are_refused(install, start):
+    install(*[H100] * 4)
+    with pytest.raises(StartupError, match=r"decode worker has 4 ranks .* it may use 3"):
+        start(Settings(tp_size=4, base_gpu_id=1))
 
 
 def test_a_cpu_names_the_flags_that_it_ignores(caplog):

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from baton.cluster.trust import Trust
+from baton.config.devices import check_gpus
 from baton.config.errors import CannotGoOn, StartupError
 from baton.config.mesh import Mesh
 from baton.config.settings import Role, Settings
@@ -30,7 +31,7 @@ from baton.engine.ranks.collectives import Circle, OverCircle, OverMemory, c10d,
 from baton.engine.ranks.exchange import BUFFERS, Exchange
 from baton.engine.ranks.loads import ExpertLoads, stage_report
 from baton.engine.ranks.meeting import Meeting
-from baton.engine.ranks.places import own_settings
+from baton.engine.ranks.places import nodes_of_ranks, own_settings
 from baton.engine.ranks.pools import OwnPool, SplitArena
 from baton.engine.ranks.steps import Leading, RunStep, following
 from baton.engine.routes import chosen_experts
@@ -68,7 +69,9 @@ ALIKE = (
 class Group(Team):
     def __init__(self, role: Role, settings: Settings, mesh: Mesh) -> None:
         """`mesh` is that of this machine's first rank, which starts the others here."""
-        own_settings(settings, mesh)  # What it refuses is refused before any process starts.
+        # What these refuse is refused before any process starts.
+        check_gpus(settings, role, mesh.per_node)
+        nodes_of_ranks(settings, mesh.per_node)
         self._meeting = meeting = Meeting(role, settings, mesh)
         self.mesh = mesh = meeting.mesh
         self.settings = own_settings(meeting.settings, mesh)

@@ -19,12 +19,7 @@ def own_settings(settings: Settings, mesh: Mesh) -> Settings:
     if settings.device != "cuda":
         cores = min(usable_cores(node) // nodes.count(node), usable_cores() // len(nodes))
         return replace(own, threads=settings.threads or max(cores, 1))
-    if len(gpus := gpu_ids(settings)) < mesh.per_node:
-        raise StartupError(
-            f"a worker has {mesh.per_node} ranks here, and there are {len(gpus)} GPUs from "
-            "--base-gpu-id on; lower --tp-size or --pp-size, or raise --nnodes"
-        )
-    return replace(own, base_gpu_id=gpus[mesh.local_rank])
+    return replace(own, base_gpu_id=gpu_ids(settings)[mesh.local_rank])
 
 
 def nodes_of_ranks(settings: Settings, ranks: int) -> list[int | None]:
