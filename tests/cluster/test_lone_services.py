@@ -134,6 +134,7 @@ def test_losing_a_decode_worker_moves_its_stream(cluster):
     assert router.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_worker_with_other_weights_never_takes_the_place_of_a_lost_one(cluster, tiny):
     router, redis = cluster
     stray = [*BATON, "decode", tiny, "--load-format", "dummy", "--port", 0]

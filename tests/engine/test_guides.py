@@ -64,7 +64,12 @@ async def test_an_answer_resumed_at_any_token_of_a_jump_ends_the_same(tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"kernel_backend": "reference"}, {"kernel_backend": "triton", "chunked_prefill_size": 16}],
+    [
+        {"kernel_backend": "reference"},
+        pytest.param(
+            {"kernel_backend": "triton", "chunked_prefill_size": 16}, marks=pytest.mark.slow
+        ),
+    ],
     ids=lambda flags: flags["kernel_backend"],
 )
 @in_loop

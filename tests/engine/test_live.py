@@ -94,10 +94,11 @@ KINDS = {
         "max_running_requests": 1,
     },
 }
+QUICK = "gemma3", "deepseek-v3"
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "qwen2")) for n in KINDS]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in KINDS]
 )
 @in_loop
 async def test_after_an_update_or_a_release_a_worker_gives_a_fresh_ones_bits(name, tmp_path):
@@ -467,6 +468,7 @@ async def test_a_drain_ends_with_its_workers_death_or_a_pause_that_aborts(
         assert series(prefill, "baton:weight_updates_total") == (event == "abort")
 
 
+@pytest.mark.slow
 @in_loop
 async def test_a_broadcast_that_is_retried_is_never_taken_for_the_first(tiny, tmp_path):
     shared = {
