@@ -42,8 +42,8 @@ class Scheduler:
         self.may_load: Callable[[bytes], bool] = lambda page_hash: False
         # Whether taking this many pages should wait for copies of those that it would evict.
         self.is_saving: Callable[[int], bool] = lambda pages: False
-        # The job that lacks nothing but those copies.
-        self.awaits_copies: Job | None = None
+        # Whether the queue is held up by nothing but those copies.
+        self.awaits_copies = False
         # A job gets a seat only while all of these hold. Others may pass it meanwhile.
         self.conditions: list[Callable[[Job], bool]] = []
         self.waiting = Queue(order, paging, clock)
@@ -110,7 +110,7 @@ class Scheduler:
         """Seats waiting jobs in order. Returns those that need a fill before they can run."""
         if self._displaced:
             self._send_back_displaced()
-        order, paging, self.awaits_copies = self.waiting.order, self.paging, None
+        order, paging, self.awaits_copies = self.waiting.order, self.paging, False
         first = next(iter(self.waiting), None)
         if not first or not (self._free_seats or order.priorities or first.alone):
             return []
@@ -145,7 +145,7 @@ class Scheduler:
             elif not fits or (overdue_waits and not job.alone):
                 break
             elif self.is_saving(claim.new):
-                self.awaits_copies = job
+                self.awaits_copies = True
                 break
             else:
                 self.waiting.count_seat(job)

@@ -160,17 +160,22 @@ async def test_a_holder_brings_pages_up_for_a_peer(tiny, cold, stored, tier):
 
 
 @in_loop
-async def test_a_holder_waits_for_its_own_copies_to_make_room_for_a_peer(tiny, cold, monkeypatch):
-    async with worker("decode", tiny, **HOST) as holder, worker("decode", tiny, **PLAIN) as decode:
+async def test_a_holder_waits_for_its_own_copies_to_make_room_for_peers(tiny, cold, monkeypatch):
+    async with (
+        worker("decode", tiny, **HOST) as holder,
+        worker("decode", tiny, **PLAIN) as first,
+        worker("decode", tiny, **PLAIN) as second,
+    ):
         await generate(holder.engine, Request(PROMPT[:100], 0))
         await eventually(lambda: len(holder.engine.tiers.host.cache.cached) == 6)
         gate, _ = hold_back(monkeypatch, holder.fills.transport._arena, "copy_out")
         await crowd_out(holder)
         request = replace(REQUEST, sources=[Source(holder.address, cached_pages=6)])
-        answer = asyncio.create_task(generate(decode.engine, request))
-        await asyncio.wait([answer], timeout=0.5)
+        answers = asyncio.gather(*(generate(peer.engine, request) for peer in (first, second)))
+        await eventually(lambda: series(holder, "baton:fills_being_served") == 2)
+        await eventually(lambda: holder.engine.scheduler.awaits_copies)
         gate.set()
-        assert (await answer, (await answer).reuse) == (cold, Reuse(peer_tokens=96))
+        assert [(a, a.reuse) for a in await answers] == [(cold, Reuse(peer_tokens=96))] * 2
         assert series(holder, "baton:peer_loads_refused_total") == 0
 
 

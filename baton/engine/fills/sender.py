@@ -1,12 +1,14 @@
 """The Fill service: pushes pages to a peer chunk by chunk, while the engine computes the next."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -53,6 +55,8 @@ class FillSender(FillServicer):
         self._fills: dict[str, Outgoing] = {}
         # The last fills with a write that failed.
         self._broken: deque[str] = deque(maxlen=4096)
+        # By the first page to bring up. A second load of it would get no seat beside the first.
+        self._loading = WeakValueDictionary[bytes, asyncio.Lock]()
         # By receiver, the latest last.
         self.pairs: dict[str, Pair] = {}
         end.metrics.serving.set_function(lambda: len(self._fills))
@@ -124,27 +128,31 @@ class FillSender(FillServicer):
         self, opening: pb.OpenFill, hashes: list[bytes], media: Sequence[Media]
     ) -> tuple[int, dict[Slot, Page]]:
         """The cached prefix, brought up from the lower tiers if the pool has room for that now."""
-        paging, tiers, job = self._paging, self._engine.tiers, None
+        paging, tiers = self._paging, self._engine.tiers
         reach = tiers.reach(hashes, media, opening.skip_storage) if tiers else 0
-        try:
-            if reach > paging.cached(hashes, opening.first_page, media)[0]:
+        async with contextlib.AsyncExitStack() as stack:
+            if reach > (first := paging.cached(hashes, opening.first_page, media)[0]):
+                await stack.enter_async_context(
+                    self._loading.setdefault(hashes[first], asyncio.Lock())
+                )
                 tokens = opening.token_ids[: reach * paging.page_size]
                 scope = opening.cache_salt, opening.skip_storage, media, opening.adapter
                 job = self._engine.submit(load_request(tokens, *scope))
-                await self._engine.turn()
-                while self._scheduler.awaits_copies is job:
-                    await self._engine.turn()
-                if job.seat is None:  # To wait for room could be to wait for the receiver.
-                    self._end.metrics.loads_refused.inc()
-                    log.info("no room to bring up the pages that %s asks for", opening.receiver.id)
-                while job.fill_until is not None and not job.ended:
-                    await self._engine.turn()
+                stack.callback(self._engine.abort, job)
+                await self._load(job, opening.receiver.id)
             until, pages = paging.cached(hashes, opening.first_page, media)
             paging.lend(list(pages.values()))
             return until, pages
-        finally:
-            if job:
-                self._engine.abort(job)
+
+    async def _load(self, job: Job, receiver: str) -> None:
+        await self._engine.turn()
+        while job.seat is None and self._scheduler.awaits_copies:
+            await self._engine.turn()
+        if job.seat is None:  # To wait for room could be to wait for the receiver.
+            self._end.metrics.loads_refused.inc()
+            log.info("no room to bring up the pages that %s asks for", receiver)
+        while job.fill_until is not None and not job.ended:
+            await self._engine.turn()
 
     async def _send_computed(self, fill: Outgoing) -> None:
         opening, size = fill.opening, self._paging.page_size
