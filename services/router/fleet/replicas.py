@@ -43,12 +43,17 @@ class Replicas:
             self.members[self._numbers[link]].append(link)
         # As when a worker's successor has joined before it left.
         for number, own in enumerate(self.members):
-            if not own and len(fullest := max(self.members, key=len)) > 1:
+            fullest = max(self.members, key=len)
+            if not own and len(fullest) > 1 and not self._has_own_number(fullest[-1]):
                 own.append(fullest.pop())
                 self._numbers[own[0]] = number
 
+    def _has_own_number(self, link: WorkerLink) -> bool:
+        """Its place in a group with data-parallel attention."""
+        return link.info.group.dp_size == self.count
+
     def _vacancy_for(self, link: WorkerLink) -> int:
-        if link.info.group.dp_size == self.count:
+        if self._has_own_number(link):
             return link.info.group.dp_rank
         place = self._places.get(link.address)
         return min(range(self.count), key=lambda n: (len(self.members[n]), n != place))

@@ -44,8 +44,10 @@ def test_a_worker_has_the_number_of_its_address_whenever_it_joins():
 
 
 def test_the_workers_of_several_groups_keep_their_own_numbers():
-    links = [link("", dp_size=2, dp_rank=rank) for rank in (1, 1, 0, 0)]
-    assert seated(Replicas(2, ()), *links) == [1, 1, 0, 0]
+    replicas, ranks = Replicas(2, ()), [1, 1, 0, 0]
+    links = [link("", dp_size=2, dp_rank=rank) for rank in ranks]
+    for joined in range(1, 5):
+        assert seated(replicas, *links[:joined]) == ranks[:joined]
 
 
 def test_a_successor_that_came_early_takes_the_number_that_falls_vacant():
