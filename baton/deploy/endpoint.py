@@ -135,6 +135,8 @@ class Endpoint:
         if all(mesh.size == 1 for mesh in self.meshes.values()):
             for flag in fields(ParallelFlags):
                 self.flags.pop(flag.name, None)
+            if self.spec.copies:
+                self.flags["dp_size"] = self.spec.copies
         elif self.spec.gpus is None and not self.spec.wants_gpu and "device" not in self.flags:
             log.warning("the ranks compute on CPUs, as the spec has no `gpus` and no `gpu_type`")
         if not is_wildcard(self.flags.setdefault("host", "0.0.0.0")):

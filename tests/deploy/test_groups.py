@@ -58,6 +58,13 @@ def test_dp_size_fixes_the_decode_workers(tmp_path):
     assert [name for kind, name in manifests if kind.startswith("Horizontal")] == ["chat-prefill"]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_routers_are_told_the_dp_size(tmp_path, ranks):
+    manifests = render(tmp_path, dp_size=3, gpus=ranks, num_shards=ranks)
+    assert settings_of(Pod(manifests, "chat-router")).dp_size == 3
+    assert check_parallel_flags(settings_of(Pod(manifests, "chat-decode")), "decode") == Mesh(ranks)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["1.27", "1.37"])
 def test_a_sets_pods_and_all_other_objects_pass_the_strict_schemas(tmp_path, version):
