@@ -91,32 +91,38 @@ class WeightCache:
 
     def fact(self, causes: object, work_out: Callable[[], str]) -> Any:
         """The value of the JSON text that `work_out` gives, now or gave for the same causes."""
-        memo = self._root / "facts-1" / hashlib.sha256(repr(causes).encode()).hexdigest()
-        with contextlib.suppress(OSError, ValueError):  # Missing or torn.
-            return json.loads(memo.read_bytes())
-        text = work_out()
+        if (known := self._recall(causes)) is not None:
+            return known
+        memo, text = self._memo(causes), work_out()
         with contextlib.suppress(OSError):  # `load` warns about a folder that cannot be written.
             memo.parent.mkdir(parents=True, exist_ok=True)
             memo.write_bytes(text.encode())
         return json.loads(text)
+
+    def _memo(self, causes: object) -> Path:
+        return self._root / "facts-1" / hashlib.sha256(repr(causes).encode()).hexdigest()
+
+    def _recall(self, causes: object) -> Any:
+        with contextlib.suppress(OSError, ValueError):  # Missing or torn.
+            return json.loads(self._memo(causes).read_bytes())
+        return None
 
     def file_digest(self, file: Path) -> str:
         def digest() -> str:
             with file.open("rb") as content:
                 return json.dumps(hashlib.file_digest(content, "sha256").hexdigest())
 
-        def digest_in_turn() -> str:
-            """Of ranks that start together, one reads the whole file."""
-            with contextlib.ExitStack() as stack:
-                with contextlib.suppress(OSError):  # `load` warns of that.
-                    self._root.mkdir(parents=True, exist_ok=True)
-                    lock = stack.enter_context((self._root / "digest.lock").open("w"))
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                return json.dumps(self.fact(causes, digest))
-
         stat = file.stat()
         causes = "sha256", file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        return str(self.fact(causes, digest_in_turn))
+        if known := self._recall(causes):
+            return str(known)
+        # Of ranks that start together, one reads the whole file.
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # `load` warns of that.
+                self._root.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((self._root / "digest.lock").open("w"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            return str(self.fact(causes, digest))
 
     def load(self, key: str, size: int, read: Callable[[Keep], T]) -> T:
         """`read` must ask for the same matrices in the same order whenever the key is the same."""

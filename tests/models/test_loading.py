@@ -1,8 +1,11 @@
 """Checkpoints and configs as they come, and the cache of packed weights."""
 
+import hashlib
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from baton.config.errors import StartupError
 from baton.engine.assembly import assemble
 from baton.engine.request import Logprobs, Request
 from baton.models.spec import read_spec
+from baton.models.weight_cache import WeightCache
 from tests.rig import models, pictures
 from tests.rig.engines import run, settings_for
 from tests.rig.families import DBRX
@@ -25,6 +29,18 @@ def copy(tiny, tmp_path):
 
 def answer(model, **flags):
     return run(model, [REQUEST], **flags)[0][0]
+
+
+def test_ranks_that_start_together_read_each_file_once_for_its_digest(tiny, tmp_path, monkeypatch):
+    files = [tmp_path / str(number) for number in range(40)]
+    for file in files:
+        file.write_text(file.name)
+    monkeypatch.setattr(hashlib, "file_digest", read := Mock(wraps=hashlib.file_digest))
+    cache = WeightCache(settings_for(tiny, weight_cache_dir=str(tmp_path / "cache")))
+    with ThreadPoolExecutor(8) as ranks:
+        found = set(ranks.map(lambda _: tuple(map(cache.file_digest, files)), range(8)))
+    assert found == {tuple(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)}
+    assert read.call_count == len(files)
 
 
 def test_dummy_weights_need_no_checkpoint_and_repeat(copy, tiny):
