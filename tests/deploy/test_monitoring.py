@@ -151,6 +151,11 @@ def test_the_faults_fire_their_alerts(watched):
     assert "A decode service died, and its requests went on elsewhere." in summaries
 
 
+def thaw(pid):
+    with contextlib.suppress(ProcessLookupError):  # The launcher replaces what stays frozen.
+        os.kill(pid, signal.SIGCONT)
+
+
 @pytest.mark.slow
 def test_alerts_on_missing_services_become_pending(watched):
     alerts = {"BatonRedisDown", "BatonPrefillGone", "BatonRoleMissing"}
@@ -163,7 +168,7 @@ def test_alerts_on_missing_services_become_pending(watched):
         mend.callback(watched.redis.start)
         for pid in frozen:
             os.kill(pid, signal.SIGSTOP)
-            mend.callback(os.kill, pid, signal.SIGCONT)
+            mend.callback(thaw, pid)
         wait_for(lambda: alerts <= watched.alerts("pending"), 60)
     wait_for(lambda: alerts <= watched.alerts("inactive"), 60)
 
