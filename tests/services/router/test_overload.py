@@ -169,11 +169,14 @@ def test_huge_prompts_hold_up_no_other_prompt_stream_or_health_check(scripted):
         clients = [
             stack.enter_context(post_by_hand(scripted, huge, path="/tokenize")) for _ in range(100)
         ]
-        wait_for(lambda: select.select(clients, [], [], 0)[0])
+        answered = select.poll()
+        for client in clients:
+            answered.register(client, select.POLLIN)
+        wait_for(lambda: answered.poll(0))
         assert scripted.get("/health").status_code == 200
         events = scripted.events("/generate", generate_body("Hello", {"stop": "two"}))
         assert events[-1]["text"].endswith(" one ")
-        assert len(select.select(clients, [], [], 0)[0]) < 30
+        assert len(answered.poll(0)) < 30
     scripted.assert_unharmed()
 
 
