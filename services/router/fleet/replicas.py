@@ -43,8 +43,10 @@ class Replicas:
             self.members[self._numbers[link]].append(link)
         # As when a worker's successor has joined before it left.
         for number, own in enumerate(self.members):
+            if own:
+                continue
             fullest = max(self.members, key=len)
-            if not own and len(fullest) > 1 and not self._has_own_number(fullest[-1]):
+            if len(fullest) > 1 and not self._has_own_number(fullest[-1]):
                 own.append(fullest.pop())
                 self._numbers[own[0]] = number
 
