@@ -5,6 +5,7 @@ import errno
 import shutil
 import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -170,13 +171,14 @@ async def test_a_holder_waits_for_its_own_copies_to_make_room_for_peers(tiny, co
         await eventually(lambda: len(holder.engine.tiers.host.cache.cached) == 6)
         gate, _ = hold_back(monkeypatch, holder.fills.transport._arena, "copy_out")
         await crowd_out(holder)
+        monkeypatch.setattr(holder.engine, "submit", loads := Mock(wraps=holder.engine.submit))
         request = replace(REQUEST, sources=[Source(holder.address, cached_pages=6)])
         answers = asyncio.gather(*(generate(peer.engine, request) for peer in (first, second)))
         await eventually(lambda: series(holder, "baton:fills_being_served") == 2)
         await eventually(lambda: holder.engine.scheduler.awaits_copies)
         gate.set()
         assert [(a, a.reuse) for a in await answers] == [(cold, Reuse(peer_tokens=96))] * 2
-        assert series(holder, "baton:peer_loads_refused_total") == 0
+        assert (loads.call_count, series(holder, "baton:peer_loads_refused_total")) == (1, 0)
 
 
 @in_loop

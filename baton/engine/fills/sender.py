@@ -130,11 +130,16 @@ class FillSender(FillServicer):
         """The cached prefix, brought up from the lower tiers if the pool has room for that now."""
         paging, tiers = self._paging, self._engine.tiers
         reach = tiers.reach(hashes, media, opening.skip_storage) if tiers else 0
+
+        def in_pool() -> int:
+            return paging.cached(hashes, opening.first_page, media)[0]
+
         async with contextlib.AsyncExitStack() as stack:
-            if reach > (first := paging.cached(hashes, opening.first_page, media)[0]):
+            if reach > (first := in_pool()):
                 await stack.enter_async_context(
                     self._loading.setdefault(hashes[first], asyncio.Lock())
                 )
+            if reach > in_pool():  # The fill that had the lock may have brought it up.
                 tokens = opening.token_ids[: reach * paging.page_size]
                 scope = opening.cache_salt, opening.skip_storage, media, opening.adapter
                 job = self._engine.submit(load_request(tokens, *scope))
