@@ -1,7 +1,6 @@
 """`stop_regex` against Python's own `re`, and its bounds."""
 
 import re
-import time
 
 import pytest
 from hypothesis import assume, given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from baton.protos.tokenizer_pb2 import OpenOutput
 from baton.services.tokenizer.output import OutputText
 from baton.stop_patterns import PatternError, compile_patterns
+from tests.rig.work import timed
 
 BYTES = [bytes([byte]) for byte in range(256)]
 ATOMS = st.sampled_from([*"abé. ", r"\n", r"\w", r"\S", r"\d", "[^a]", "[A-Z1]", r"[^\sb]", "^"])
@@ -81,9 +81,9 @@ def test_a_pattern_that_cannot_be_followed_is_refused(pattern):
 @pytest.mark.parametrize("pattern", ["(a+)+b", "(?s)a.*b", "(a|aa)*(a*)*b"])
 def test_time_is_linear_where_re_would_backtrack(pattern):
     def seconds(length):
-        began = time.process_time()
-        assert run([pattern], "a" * length) == ("a" * length, None, length)
-        return time.process_time() - began
+        spent, result = timed(lambda: run([pattern], "a" * length))
+        assert result == ("a" * length, None, length)
+        return spent
 
     assert seconds(8000) < 3 * 8 * seconds(1000)
 

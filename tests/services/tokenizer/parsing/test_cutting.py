@@ -1,12 +1,11 @@
 """No result depends on how the text was cut, and no work grows faster than the text."""
 
-import time
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.services.tokenizer.parsing import REASONING_FORMATS
+from tests.rig.work import timed
 from tests.services.tokenizer.parsing.samples import (
     STYLES,
     calls_of,
@@ -95,9 +94,8 @@ def test_much_garbage_reads_the_same_however_it_is_cut(style, data):
 
 def seconds_for(style, write, size, piece):
     text, parser = write(size), parser_of(style, "qwen3")
-    began = time.process_time()
-    pieces = parse(parser, (text[at : at + piece] for at in range(0, len(text), piece)))
-    return time.process_time() - began, pieces
+    pieces = (text[at : at + piece] for at in range(0, len(text), piece))
+    return timed(lambda: parse(parser, pieces))
 
 
 def check_linear(style, write, size=1 << 20, piece=64):
