@@ -6,14 +6,21 @@
 
 #include "buffers.h"
 
+#ifndef BATON_TILE_ROWS
+#define BATON_TILE_ROWS 6
+#endif
+
 namespace baton {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kTileRows = std::min(6, BATON_ACCUMULATORS / kPanelVectors);
+constexpr int kTileRows = std::min(BATON_TILE_ROWS, BATON_ACCUMULATORS / kPanelVectors);
 constexpr int kTilePanels = 4;
 
+// The most that fit the registers and divide a task's panels, so that no narrow tile is left over.
 constexpr int panels_for(int rows) {
-  return std::clamp(BATON_ACCUMULATORS / (rows * kPanelVectors), 1, kTilePanels);
+  int panels = kTilePanels;
+  while (panels > 1 && panels * rows * kPanelVectors > BATON_ACCUMULATORS) panels /= 2;
+  return panels;
 }
 
 // X is the input's type: float, or BFloat16 where the processor multiplies pairs.

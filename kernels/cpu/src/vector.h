@@ -2,6 +2,7 @@
 //
 // An instruction set defines BATON_LANES, BATON_ACCUMULATORS (the registers that a tile may fill),
 // BATON_MULTIPLY_ADD and, if it can multiply bfloat16 pairs, BATON_DOT_PAIRS and BATON_ROUND_PAIRS.
+// It may set a tile's height with BATON_TILE_ROWS.
 #pragma once
 
 #include <algorithm>
