@@ -131,21 +131,23 @@ class FillSender(FillServicer):
         paging, tiers = self._paging, self._engine.tiers
         reach = tiers.reach(hashes, media, opening.skip_storage) if tiers else 0
 
-        def in_pool() -> int:
-            return paging.cached(hashes, opening.first_page, media)[0]
+        def in_pool() -> tuple[int, dict[Slot, Page]]:
+            return paging.cached(hashes, opening.first_page, media)
 
+        until, pages = in_pool()
         async with contextlib.AsyncExitStack() as stack:
-            if reach > (first := in_pool()):
+            if reach > until:
                 await stack.enter_async_context(
-                    self._loading.setdefault(hashes[first], asyncio.Lock())
+                    self._loading.setdefault(hashes[until], asyncio.Lock())
                 )
-            if reach > in_pool():  # The fill that had the lock may have brought it up.
+                until, pages = in_pool()  # The fill that had the lock may have brought it up.
+            if reach > until:
                 tokens = opening.token_ids[: reach * paging.page_size]
                 scope = opening.cache_salt, opening.skip_storage, media, opening.adapter
                 job = self._engine.submit(load_request(tokens, *scope))
                 stack.callback(self._engine.abort, job)
                 await self._load(job, opening.receiver.id)
-            until, pages = paging.cached(hashes, opening.first_page, media)
+                until, pages = in_pool()
             paging.lend(list(pages.values()))
             return until, pages
 
